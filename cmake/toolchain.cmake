@@ -1,0 +1,12 @@
+# Compilers and libraries come from the checkout's own environment, never from the distribution.
+file(REAL_PATH "${CMAKE_CURRENT_LIST_DIR}/../.env/build" PERGOLA_ENVIRONMENT)
+set(CMAKE_C_COMPILER "${PERGOLA_ENVIRONMENT}/bin/x86_64-conda-linux-gnu-gcc")
+set(CMAKE_CXX_COMPILER "${PERGOLA_ENVIRONMENT}/bin/x86_64-conda-linux-gnu-g++")
+set(CMAKE_CUDA_COMPILER "${PERGOLA_ENVIRONMENT}/bin/nvcc")
+set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
+set(CMAKE_PREFIX_PATH "${PERGOLA_ENVIRONMENT}")
+set(CMAKE_FIND_USE_CMAKE_SYSTEM_PATH OFF)
+set(CMAKE_BUILD_RPATH "${PERGOLA_ENVIRONMENT}/lib")
+foreach(language C CXX CUDA)
+  set(CMAKE_${language}_COMPILER_LAUNCHER "${PERGOLA_ENVIRONMENT}/bin/ccache")
+endforeach()

@@ -1,0 +1,1 @@
+pergola_layer(core USES fmt::fmt spdlog::spdlog Threads::Threads)
