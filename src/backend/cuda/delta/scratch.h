@@ -1,0 +1,9 @@
+#pragma once
+
+#include "backend/backend.h"
+
+namespace pergola::cuda {
+
+size_t delta_scratch_bytes(const WorkspaceShape& shape);
+
+}  // namespace pergola::cuda

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+// Warp-level arithmetic, and names for the PTX that the kernels share.
+namespace pergola::cuda {
+
+inline constexpr unsigned whole_warp = 0xFFFFFFFFU;
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x & 31; }
+__device__ __forceinline__ int warp_index() { return threadIdx.x >> 5; }
+
+__device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ __forceinline__ float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+__device__ __forceinline__ float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+__device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+__device__ __forceinline__ float magnitude(float4 a) {
+  return fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(a.z), fabsf(a.w)));
+}
+
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+__device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
+__device__ __forceinline__ float4 silu(float4 a) { return {silu(a.x), silu(a.y), silu(a.z), silu(a.w)}; }
+
+__device__ __forceinline__ uint32_t as_word(__half2 pair) { return *reinterpret_cast<uint32_t*>(&pair); }
+__device__ __forceinline__ __half2 as_halves(uint32_t word) { return *reinterpret_cast<__half2*>(&word); }
+__device__ __forceinline__ uint32_t pack_halves(float low, float high) { return as_word(__floats2half2_rn(low, high)); }
+__device__ __forceinline__ uint2 pack_halves(float4 a) { return {pack_halves(a.x, a.y), pack_halves(a.z, a.w)}; }
+__device__ __forceinline__ float4 unpack_halves(uint2 words) {
+  const float2 low = __half22float2(as_halves(words.x));
+  const float2 high = __half22float2(as_halves(words.y));
+  return {low.x, low.y, high.x, high.y};
+}
+
+// Over aligned runs of `lanes` lanes; every lane gets the result.
+template <int lanes = 32>
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(whole_warp, value, distance);
+  return value;
+}
+
+// The greatest of the lanes' non-negative values, whose bits order as integers do.
+__device__ __forceinline__ float warp_magnitude(float value) {
+  return __uint_as_float(__reduce_max_sync(whole_warp, __float_as_uint(value)));
+}
+
+// The orthonormal Sylvester transform of each run of `width` (32 or 128) values, of which a lane holds four in a row.
+template <int width = 128>
+__device__ __forceinline__ float4 hadamard(float4 a) {
+  static_assert(width == 32 || width == 128);
+  a = {a.x + a.y, a.x - a.y, a.z + a.w, a.z - a.w};
+  a = {a.x + a.z, a.y + a.w, a.x - a.z, a.y - a.w};
+#pragma unroll
+  for (int distance = 1; distance < width / 4; distance *= 2) {
+    const float sign = (threadIdx.x & distance) != 0 ? -1.0F : 1.0F;
+    a.x = fmaf(a.x, sign, __shfl_xor_sync(whole_warp, a.x, distance));
+    a.y = fmaf(a.y, sign, __shfl_xor_sync(whole_warp, a.y, distance));
+    a.z = fmaf(a.z, sign, __shfl_xor_sync(whole_warp, a.z, distance));
+    a.w = fmaf(a.w, sign, __shfl_xor_sync(whole_warp, a.w, distance));
+  }
+  return a * (width == 128 ? 0.08838834764831845F : 0.17677669529663687F);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// 16 bytes from global to shared memory, past the L1 cache.
+__device__ __forceinline__ void copy_async(uint32_t destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
+}
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int pending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane i gives the address of row i % 8 of matrix i / 8.
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address));
+}
+__device__ __forceinline__ void load_matrices_transposed(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address));
+}
+
+// sums (16 x 8) += a (16 x 16, half) times b (16 x 8, half).
+__device__ __forceinline__ void mma_half(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// sums (16 x 8) += a (16 x 32, unsigned bytes) times b (32 x 8, signed bytes).
+__device__ __forceinline__ void mma_mixed_bytes(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same with signed bytes on both sides.
+__device__ __forceinline__ void mma_bytes(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+}  // namespace pergola::cuda

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+namespace pergola::cuda {
+
+// Throws DeviceError, naming `action`, unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+// A stream, and what launch shapes need to know of its card.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int multiprocessor_count = 0;
+  int shared_bytes_limit = 0;     // The most that one block may take: 99 KB on GeForce cards.
+  bool dependent_launch = false;  // A kernel may start while the one before it runs: see await_inputs.
+  bool warp_groups = false;       // The card has wgmma, and this build has code for it.
+};
+
+struct Grid {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+void launch_erased(const Queue& queue, const void* kernel, const Grid& grid, const void* parameters);
+
+// Every kernel takes one parameter struct, and must call await_inputs in every block.
+template <typename Parameters>
+void launch(const Queue& queue, void (*kernel)(Parameters), const Grid& grid, const Parameters& parameters) {
+  launch_erased(queue, reinterpret_cast<const void*>(kernel), grid, &parameters);
+}
+
+// Lets the next kernel start, so that it can load its weights while this one works. Call it first of all.
+__device__ __forceinline__ void release_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until all earlier kernels have ended. Before it a kernel may write nothing, and may read only what no kernel of
+// the current `run` writes ahead of it: weights, the step's description, and its own layer's state and cached tokens
+// (which `settle` has finished moving). What is read after it must not go through __ldg or const __restrict__.
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace pergola::cuda
