@@ -14,7 +14,7 @@ class Tokenizer;
 struct TextAssets;
 
 // A place where a later prompt is likely to part from this one.
-struct Boundary {
+struct TurnBoundary {
   // In rising order of what a snapshot there is worth.
   enum class Kind : uint8_t {
     message,           // The start of a user, tool or later system turn.
@@ -37,8 +37,8 @@ struct ImageSpan {
 struct Prompt {
   std::string text;  // As rendered, with one placeholder for each image.
   std::vector<Token> tokens;
-  std::vector<Boundary> boundaries;  // In rising order of offset, all inside the prompt or at its end.
-  std::vector<ImageSpan> images;     // In rising order of offset.
+  std::vector<TurnBoundary> boundaries;  // In rising order of offset, all inside the prompt or at its end.
+  std::vector<ImageSpan> images;         // In rising order of offset.
   ReplyFormat reply;
 };
 

@@ -54,7 +54,7 @@ class Constraint {
 
   // Takes every token of the reply, thinking included. Returns false, and changes nothing, if it is not allowed.
   bool accept(Token token);
-  // Takes back the last `count` accepted tokens.
+  // Takes back the last `count` accepted tokens. A draft tree is walked with accept, fill_mask and this.
   void rewind(int count);
 
   // The words in one mask: token t is allowed when bit t % 32 of word t / 32 is set.
@@ -62,12 +62,6 @@ class Constraint {
 
   // Fills `mask` for the next token. Returns false, leaving it alone, if any token may follow.
   bool fill_mask(std::span<uint32_t> mask);
-
-  // Fills the mask of the token that follows each row of a draft tree of at most 64 rows; row i's is at
-  // i * mask_words(). Row 0 stands for the last accepted token, so tokens[0] and parents[0] are not read; each other
-  // row's parent is an earlier row. Bit i of the result says that row i's mask was filled. The other rows need none:
-  // they are in thinking, or their draft breaks the grammar and will never be reached. The state is left as it was.
-  uint64_t fill_masks(std::span<const Token> tokens, std::span<const int32_t> parents, std::span<uint32_t> masks);
 
  private:
   class Implementation;

@@ -32,7 +32,7 @@ struct ReplyFormat {
   bool padded = false;
   // Cleared, thinking and its tags stay in the content (reasoning_format "none").
   bool separate_reasoning = true;
-  bool continues_answer = false;  // The prompt ends in the middle of the answer.
+  std::string answer_prefix;  // The start of the answer, if the prompt ends with that.
 
   CallSyntax call_syntax = CallSyntax::none;
   std::shared_ptr<const ToolSet> tools;  // Null if none were declared; then calls stay text.

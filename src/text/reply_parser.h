@@ -55,6 +55,8 @@ class ReplyParser {
   int reasoning_token_count() const;
   int finished_call_count() const;
   bool inside_call() const;  // After finish(): the last call was cut off.
+  // How many of the last tokens have a part in the matched stop string, or in what may become one.
+  int held_token_count() const;
   const std::optional<std::string>& matched_stop() const;
 
  private:

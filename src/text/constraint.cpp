@@ -1,0 +1,257 @@
+#include "text/constraint.h"
+
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+#include <xgrammar/xgrammar.h>
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "core/error.h"
+#include "core/strings.h"
+#include "text/call_reader.h"
+#include "text/grammar_text.h"
+#include "text/recent_cache.h"
+#include "text/tokenizer.h"
+#include "text/utf8.h"
+
+namespace pergola {
+
+class Grammar {
+ public:
+  std::optional<xgrammar::CompiledGrammar> compiled;  // Without one, all is allowed but `banned`.
+  Token banned = -1;
+  int logit_count = 0;
+  std::vector<Token> padding;  // The tokens of one newline and of two, where there are such.
+};
+
+namespace {
+
+using Kind = OutputShape::Kind;
+
+constexpr size_t longest_grammar = size_t{256} << 10;
+constexpr size_t longest_regex = size_t{16} << 10;
+constexpr int deepest_nesting = 128;
+constexpr int longest_spacing = 32;  // Without a bound, a model that wants to stop writes spaces for ever.
+constexpr size_t cached_grammars = 32;
+constexpr int64_t cached_mask_bytes = int64_t{128} << 20;
+
+// XGrammar's messages start with a time and a source file.
+std::string cause(const std::exception& error) {
+  std::string_view text = error.what();
+  if (text.starts_with('[')) text.remove_prefix(std::min(text.find(": ") + 2, text.size()));
+  return to_valid_utf8(trim(text.substr(0, 300)));
+}
+
+// XGrammar's parsers recurse, and request threads have ordinary stacks.
+void check_size(const std::string& text, size_t longest) {
+  if (text.size() > longest) fail("it is longer than {} bytes", longest);
+  if (!is_valid_utf8(text) || text.find('\0') != std::string::npos) fail("it is not UTF-8 text");
+  int depth = 0;
+  for (const char byte : text) {
+    depth = std::max(0, depth + static_cast<int>(byte == '(') - static_cast<int>(byte == ')'));
+    if (depth > deepest_nesting) fail("it nests more than {} deep", deepest_nesting);
+  }
+}
+
+xgrammar::Grammar from_schema(const std::string& schema) {
+  return xgrammar::Grammar::FromJSONSchema(schema, /*any_whitespace=*/true, std::nullopt, std::nullopt,
+                                           /*strict_mode=*/true, longest_spacing);
+}
+
+xgrammar::Grammar from_any_schema(const std::string& text) {
+  const Value schema = parse_json(text);
+  if (!schema.is_dictionary() && schema != Value::boolean(true)) fail("it is not a JSON object, or nests too deeply");
+  for (const Loosening loosening : {Loosening::large_bounds, Loosening::all_details}) {
+    const std::string loose = to_json(loosened(schema, loosening));
+    if (loose.size() > longest_grammar) continue;
+    try {
+      return from_schema(loose);
+    } catch (const std::exception& error) {
+      if (loosening == Loosening::all_details) throw;
+      spdlog::warn("Only a schema's structure and types are enforced: {}", cause(error));
+    }
+  }
+  spdlog::warn("A schema of {} bytes is too large to enforce; the answer is only held to be JSON", text.size());
+  return from_schema(to_json(schema["type"].is_string() ? Dictionary{{"type", schema["type"]}} : Dictionary()));
+}
+
+xgrammar::Grammar from_shape(const OutputShape& shape) {
+  if (shape.kind == Kind::json_object) return from_schema(R"({"type": "object", "additionalProperties": true})");
+  if (shape.kind == Kind::json_schema) return from_any_schema(shape.text);
+  check_size(shape.text, shape.kind == Kind::regex ? longest_regex : longest_grammar);
+  if (shape.kind == Kind::regex) return xgrammar::Grammar::FromRegex(shape.text);
+  return xgrammar::Grammar::FromEBNF(std::string(without_byte_order_mark(shape.text)));
+}
+
+void allow(std::span<uint32_t> mask, Token token) { mask[token / 32] |= 1U << (token % 32); }
+
+}  // namespace
+
+struct GrammarCompiler::Implementation {
+  xgrammar::GrammarCompiler& compiler() {
+    std::call_once(prepared, [&] {
+      std::vector<std::string> pieces(std::min(tokenizer.size(), logit_count));
+      for (Token token = 0; token < std::ssize(pieces); ++token) {
+        if (!tokenizer.is_special(token)) pieces[token] = tokenizer.piece(token);
+      }
+      const int threads = std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 8);
+      indexed.emplace(xgrammar::TokenizerInfo(pieces, xgrammar::VocabType::RAW, logit_count, stop_tokens), threads,
+                      /*cache_enabled=*/true, cached_mask_bytes, /*enable_dynamic_compilation=*/true);
+    });
+    return *indexed;  // NOLINT(bugprone-unchecked-optional-access)
+  }
+
+  std::shared_ptr<Grammar> make(const OutputShape& shape, const std::string& calls) {
+    auto grammar = std::make_shared<Grammar>();
+    grammar->logit_count = logit_count;
+    for (const char* newlines : {"\n", "\n\n"}) {
+      if (const std::vector<Token> tokens = tokenizer.encode(newlines); tokens.size() == 1)
+        grammar->padding.push_back(tokens[0]);
+    }
+    std::vector<xgrammar::Grammar> options;
+    if (shape.kind != Kind::any) options.push_back(from_shape(shape));
+    if (!calls.empty()) options.push_back(xgrammar::Grammar::FromEBNF(calls));
+    grammar->compiled = compiler().CompileGrammar(options.size() == 1 ? options[0] : xgrammar::Grammar::Union(options));
+    return grammar;
+  }
+
+  const Tokenizer& tokenizer;
+  std::vector<Token> stop_tokens;
+  int logit_count;
+  std::once_flag prepared;
+  std::optional<xgrammar::GrammarCompiler> indexed;
+  RecentCache<Grammar> cache{cached_grammars};
+};
+
+GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, std::vector<Token> stop_tokens, int logit_count)
+    : implementation_(new Implementation{tokenizer, std::move(stop_tokens), logit_count}) {}
+
+GrammarCompiler::~GrammarCompiler() = default;
+
+void GrammarCompiler::prepare() const { implementation_->compiler(); }
+
+std::shared_ptr<const Grammar> GrammarCompiler::compile(const OutputShape& shape, const ReplyFormat& format) const {
+  Implementation& self = *implementation_;
+  const ToolChoice::Kind choice = format.tool_choice.kind;
+  const bool forbids_calls = format.tools && choice == ToolChoice::Kind::none;
+  const bool forces_call = format.tools && !forbids_calls && choice != ToolChoice::Kind::automatic;
+  const std::optional<Token> open_tag = self.tokenizer.marker(call_open_tag);
+  if (shape.kind == Kind::any && !forces_call) {
+    if (!forbids_calls || !open_tag) return nullptr;
+    return std::make_shared<Grammar>(Grammar{.banned = *open_tag, .logit_count = self.logit_count});
+  }
+
+  const OutputShape& answer = forces_call ? OutputShape() : shape;
+  const std::string calls =
+      format.tools && !forbids_calls ? call_grammar(format, open_tag, self.tokenizer.marker(call_close_tag)) : "";
+  const std::string key = fmt::format("{} {} {}{}", static_cast<int>(answer.kind), calls.size(), calls, answer.text);
+  try {
+    return self.cache.get(key, 1, [&] { return self.make(answer, calls); });
+  } catch (const std::exception& error) {
+    const std::string field = forces_call ? "tools" : shape.field;
+    throw RequestError(field, fmt::format("{} cannot be enforced: {}", field, cause(error)));
+  }
+}
+
+class Constraint::Implementation {
+ public:
+  Implementation(std::shared_ptr<const Grammar> grammar, const ReplyFormat& format)
+      : grammar_(std::move(grammar)),
+        think_open_(format.think_open),
+        think_close_(format.think_close),
+        padded_(format.padded) {
+    Place start;
+    if (format.thinking == ThinkingStart::inside) start.phase = Phase::thinking;
+    if (format.thinking == ThinkingStart::optional) start.phase = Phase::undecided;
+    places_.push_back(start);
+    if (!grammar_->compiled) return;
+    matcher_.emplace(*grammar_->compiled);
+    // A prefill that breaks the grammar is left as an introduction to the answer.
+    if (!format.answer_prefix.empty()) matcher_->AcceptString(format.answer_prefix);
+  }
+
+  bool accept(Token token) {
+    const Place place = places_.back();
+    const auto newlines = std::ranges::find(grammar_->padding, token) - grammar_->padding.begin() + 1;
+    Place next;
+    if (place.phase == Phase::thinking) {
+      next = token == think_close_ ? Place{.padding_left = padded_ ? 2 : 0} : place;
+    } else if (place.phase == Phase::undecided && token == think_open_) {
+      next.phase = Phase::thinking;
+    } else if (newlines <= std::min<ptrdiff_t>(place.padding_left, std::ssize(grammar_->padding))) {
+      next.padding_left = place.padding_left - static_cast<int>(newlines);
+    } else if (matcher_) {
+      if (token < 0 || token >= grammar_->logit_count || matcher_->IsTerminated() || !matcher_->AcceptToken(token))
+        return false;
+      next.matched = true;
+    } else if (token == grammar_->banned) {
+      return false;
+    }
+    places_.push_back(next);
+    return true;
+  }
+
+  void rewind(int count) {
+    int matched = 0;
+    for (; count > 0 && places_.size() > 1; --count) {
+      matched += places_.back().matched ? 1 : 0;
+      places_.pop_back();
+    }
+    if (matcher_ && matched > 0) matcher_->Rollback(matched);
+  }
+
+  int mask_words() const { return divide_up(grammar_->logit_count, 32); }
+
+  bool fill_mask(std::span<uint32_t> mask) {
+    const Place place = places_.back();
+    if (place.phase == Phase::thinking || (matcher_ && matcher_->IsTerminated())) return false;
+    int64_t words = mask_words();
+    if (std::ssize(mask) < words) fail("a mask needs {} words", words);
+    if (!matcher_) {
+      std::ranges::fill(mask, ~0U);
+      mask[grammar_->banned / 32] ^= 1U << (grammar_->banned % 32);
+      return true;
+    }
+    DLTensor tensor{
+        .data = mask.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
+    matcher_->FillNextTokenBitmask(&tensor);
+    if (place.phase == Phase::undecided) allow(mask, think_open_);
+    for (int index = 0; index < std::min<ptrdiff_t>(place.padding_left, std::ssize(grammar_->padding)); ++index) {
+      allow(mask, grammar_->padding[index]);
+    }
+    return true;
+  }
+
+ private:
+  enum class Phase : uint8_t { undecided, thinking, answer };
+
+  // The state after a token, beside the matcher's own.
+  struct Place {
+    Phase phase = Phase::answer;
+    int padding_left = 0;  // The newlines that may still follow the end of thinking.
+    bool matched = false;  // The matcher took this token.
+  };
+
+  std::shared_ptr<const Grammar> grammar_;
+  Token think_open_;
+  Token think_close_;
+  bool padded_;
+  std::optional<xgrammar::GrammarMatcher> matcher_;
+  std::vector<Place> places_;
+};
+
+Constraint::Constraint(std::shared_ptr<const Grammar> grammar, const ReplyFormat& format)
+    : implementation_(std::make_unique<Implementation>(std::move(grammar), format)) {}
+Constraint::Constraint(Constraint&&) noexcept = default;
+Constraint& Constraint::operator=(Constraint&&) noexcept = default;
+Constraint::~Constraint() = default;
+
+bool Constraint::accept(Token token) { return implementation_->accept(token); }
+void Constraint::rewind(int count) { implementation_->rewind(count); }
+int Constraint::mask_words() const { return implementation_->mask_words(); }
+bool Constraint::fill_mask(std::span<uint32_t> mask) { return implementation_->fill_mask(mask); }
+
+}  // namespace pergola

@@ -1,0 +1,177 @@
+#include "text/grammar_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "text/call_reader.h"
+#include "text/tool_set.h"
+
+namespace pergola {
+namespace {
+
+constexpr std::string_view value_rules = R"(
+text ::= TagDispatch(excludes=("</parameter>"))
+gap ::= (" " | "\n" [ \t]*)?
+string ::= "\"" characters
+characters ::= ("\"" | [^"\\\0-\x1f] characters | "\\" (["\\/bfnrt] | "u" hex hex hex hex) characters)
+hex ::= [0-9a-fA-F]
+integer ::= "-"? ("0" | [1-9] [0-9]{0,18})
+real ::= integer ("." [0-9]{1,20})? ([eE] [-+]? [0-9] [0-9]?)?
+boolean ::= "true" | "false"
+null ::= "null"
+bare_boolean ::= boolean | "True" | "False"
+bare_null ::= null | "None"
+value ::= string | real | boolean | null | array | object
+array ::= "[" gap (value ("," gap value)* gap)? "]"
+object ::= "{" gap (string ":" gap value ("," gap string ":" gap value)* gap)? "}"
+any_parameters ::= ("<parameter=" [a-zA-Z0-9_.\-]+ ">" text "</parameter>" "\n"?)*
+)";
+
+// Past these sizes a grammar would take long to build, so it tracks and lists less.
+constexpr size_t most_choices = 256;
+constexpr size_t most_alternatives = 4096;
+
+// JSON's escapes are all valid in XGrammar's EBNF.
+std::string quoted(std::string_view text) { return to_json(text); }
+
+class CallGrammar {
+ public:
+  explicit CallGrammar(CallSyntax syntax)
+      : json_(syntax == CallSyntax::json), newline_(syntax == CallSyntax::bare_xml ? "" : "\n") {}
+
+  // The expression for the tool's name and arguments, with at most about `budget` alternatives in its rules.
+  std::string call(const Tool& tool, size_t budget) {
+    std::string arguments = json_ ? "object" : "any_parameters";
+    if (tool.lists_parameters && tool.parameters.size() <= budget) {
+      arguments = parameters(tool, budget);
+      if (json_) arguments = fmt::format(R"("{{" {} "}}")", arguments);
+    }
+    if (json_)
+      return fmt::format(R"({} {} "}}")", quoted("{\"name\": " + quoted(tool.name) + ", \"arguments\": "), arguments);
+    return fmt::format(R"({} {} "</function>")", quoted("<function=" + tool.name + ">" + newline_), arguments);
+  }
+
+  const std::string& newline() const { return newline_; }
+  const std::string& rules() const { return rules_; }
+
+ private:
+  std::string value(const Parameter& parameter) const {
+    std::vector<std::string> options;
+    if (parameter.choices.size() <= most_choices) {
+      for (const Value& choice : parameter.choices) {
+        options.push_back(quoted(choice.is_string() && !json_ ? choice.as_string() : to_json(choice)));
+      }
+    }
+    const ValueTypes& types = parameter.types;
+    if (options.empty()) {
+      if (types.string) options.emplace_back("string");
+      if (types.integer) options.emplace_back(types.real ? "real" : "integer");
+      if (types.boolean) options.emplace_back(json_ ? "boolean" : "bare_boolean");
+      if (types.null) options.emplace_back(json_ ? "null" : "bare_null");
+      if (types.array) options.emplace_back("array");
+      if (types.object) options.emplace_back("object");
+    }
+    const std::string alternatives = fmt::format("({})", fmt::join(options, " | "));
+    if (json_) return alternatives;
+    return options[0] == "string" ? "bare_text"
+                                  : fmt::format(R"({} {} "</parameter>")", alternatives, quoted(newline_));
+  }
+
+  // A rule for each set of the tracked parameters that has been written, so that in any order none comes twice and the
+  // required ones all come. Required parameters are tracked first; the untracked may come at any time.
+  std::string parameters(const Tool& tool, size_t budget) {
+    std::vector<Parameter> ordered = tool.parameters;
+    std::ranges::stable_partition(ordered, &Parameter::required);
+    size_t tracked = 0;
+    while (tracked < std::min<size_t>(ordered.size(), 6) && ordered.size() << (tracked + 1) <= budget) ++tracked;
+
+    const std::string prefix = fmt::format("tool{}_", tool_count_++);
+    size_t required = 0;
+    for (size_t index = 0; index < ordered.size(); ++index) {
+      const Parameter& parameter = ordered[index];
+      if (parameter.required && index < tracked) required |= size_t{1} << index;
+      const std::string key = json_ ? quoted(parameter.name) + ": " : "<parameter=" + parameter.name + ">" + newline_;
+      rules_ += fmt::format("{}parameter{} ::= {} {} {}\n", prefix, index, quoted(key), value(parameter),
+                            quoted(json_ ? "" : newline_));
+    }
+    const auto add_state = [&](const std::string& name, size_t written, std::string_view separator) {
+      std::vector<std::string> options;
+      if ((written & required) == required) options.emplace_back(R"("")");
+      for (size_t index = 0; index < ordered.size(); ++index) {
+        const size_t bit = index < tracked ? size_t{1} << index : 0;
+        if ((written & bit) != 0) continue;
+        options.push_back(
+            fmt::format("{0} {1}parameter{2} {1}after{3}", quoted(separator), prefix, index, written | bit));
+      }
+      rules_ += fmt::format("{}{} ::= {}\n", prefix, name, fmt::join(options, " | "));
+    };
+    add_state("start", 0, "");
+    for (size_t written = 0; written < size_t{1} << tracked; ++written) {
+      add_state(fmt::format("after{}", written), written, json_ ? ", " : "");
+    }
+    return prefix + "start";
+  }
+
+  bool json_;
+  std::string newline_;
+  std::string rules_ = std::string(value_rules) + "bare_text ::= text \"</parameter>\"\n";
+  int tool_count_ = 0;
+};
+
+bool is_among(std::string_view key, std::initializer_list<std::string_view> keys) {
+  return std::ranges::find(keys, key) != keys.end();
+}
+
+}  // namespace
+
+std::string call_grammar(const ReplyFormat& format, std::optional<Token> open_tag, std::optional<Token> close_tag) {
+  const ToolChoice& choice = format.tool_choice;
+  const bool named = choice.kind == ToolChoice::Kind::named;
+  const std::vector<Tool>& tools = format.tools->tools();
+  CallGrammar grammar(format.call_syntax);
+  std::vector<std::string> calls;
+  for (const Tool& tool : tools) {
+    if (!named || tool.name == choice.name)
+      calls.push_back(grammar.call(tool, most_alternatives / (named ? 1 : tools.size())));
+  }
+  const auto tag = [](std::optional<Token> token, std::string_view text) {
+    return token ? fmt::format("Token({})", *token) : quoted(text);
+  };
+  const std::string newline = quoted(grammar.newline());
+  return fmt::format("root ::= call {}\ncall ::= {} {} ({}) {} {}\n{}",
+                     choice.parallel && !named ? fmt::format("({0} {0}? call)*", newline) : "",
+                     tag(open_tag, call_open_tag), newline, fmt::join(calls, " | "), newline,
+                     tag(close_tag, call_close_tag), grammar.rules());
+}
+
+Value loosened(const Value& schema, Loosening loosening) {
+  constexpr double largest_bound = 1024;
+  if (schema.is_list()) {
+    Value::List items;
+    for (const Value& item : schema.as_list()) items.push_back(loosened(item, loosening));
+    return items;
+  }
+  if (!schema.is_dictionary()) return schema;
+  Dictionary kept;
+  for (const auto& [key, value] : schema.as_dictionary()) {
+    if (is_among(key, {"properties", "$defs", "definitions"}) && value.is_dictionary()) {
+      Dictionary members;
+      for (const auto& [name, member] : value.as_dictionary()) members.set(name, loosened(member, loosening));
+      kept.set(key, std::move(members));
+    } else if (is_among(key, {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"})) {
+      kept.set(key, loosened(value, loosening));
+    } else if (is_among(key, {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"})) {
+      if (loosening == Loosening::large_bounds && value.is_number() && value.as_real() <= largest_bound)
+        kept.set(key, value);
+    } else if (loosening == Loosening::large_bounds ? !is_among(key, {"description", "title", "examples", "default"})
+                                                    : is_among(key, {"type", "required", "enum", "const", "$ref"})) {
+      kept.set(key, value);
+    }
+  }
+  return kept;
+}
+
+}  // namespace pergola
