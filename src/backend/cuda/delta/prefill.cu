@@ -35,7 +35,7 @@ class Blocks {
   }
 
  private:
-  __device__ __forceinline__ Blocks(int row, int piece) : offset_(row * line_bytes + (piece ^ row % 8) * 16) {}
+  __device__ __forceinline__ Blocks(int row, int piece) : offset_(chunk_offset(row, piece * 16)) {}
   uint32_t offset_;
 };
 
@@ -81,7 +81,7 @@ __device__ __forceinline__ void convolve(const PrefillCall& call, int stream, in
     for (int i = 0; i < batch; ++i) {
       const int row = first + i;
       if (row < 0) continue;
-      *reinterpret_cast<uint2*>(target + swizzled_offset(row, lane_index() * 8, chunk_rows)) =
+      *reinterpret_cast<uint2*>(target + chunk_offset(row, lane_index() * 8)) =
           first_row + row <= last_row ? pack_halves(values[i]) : uint2{};
     }
   }
@@ -165,7 +165,7 @@ __device__ __forceinline__ void weigh(const PrefillCall& call, int head, const G
     const float decay = __expf(__shfl_sync(whole_warp, exponent, i) - exponent);
     const uint32_t both = lane <= i ? pack_halves(inverse[i] * decay * beta, query_gram[i][lane] * decay) : 0;
     const uint32_t pair = __byte_perm(both, __shfl_xor_sync(whole_warp, both, 1), odd ? 0x3276 : 0x5410);
-    *reinterpret_cast<uint32_t*>(weights.triangles + swizzled_offset(i, byte, chunk_rows)) = pair;
+    *reinterpret_cast<uint32_t*>(weights.triangles + chunk_offset(i, byte)) = pair;
   }
 }
 

@@ -37,7 +37,12 @@ static_assert(sizeof(LoggedRow) * max_tree_rows == delta_log_bytes);
 inline constexpr int chunk_rows = 32;
 inline constexpr int chunk_line_bytes = chunk_rows * line_bytes;
 
-// Matrices here have a row for each token, in halves, laid out by swizzled_offset.
+// A chunk's matrices have a row of halves for each token. They are stored as [line][row][128 bytes], with the 16-byte
+// pieces of a line swizzled by the row, so that a plain copy into shared memory suits ldmatrix.
+constexpr unsigned chunk_offset(unsigned row, unsigned byte) {
+  return byte / line_bytes * chunk_line_bytes + row * line_bytes + (byte % line_bytes ^ row % 8 * 16);
+}
+
 struct KeyChunk {
   std::byte keys[2 * chunk_line_bytes];
   std::byte queries[2 * chunk_line_bytes];  // Of unit length.
