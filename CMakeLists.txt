@@ -18,5 +18,6 @@ endforeach()
 
 if(PERGOLA_TESTS)
   enable_testing()
+  add_subdirectory(tools)
   add_subdirectory(tests)
 endif()

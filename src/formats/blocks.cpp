@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/error.h"
+#include "core/strings.h"
 #include "formats/grids.h"
 #include "formats/scalars.h"
 
@@ -274,7 +275,8 @@ std::string_view tensor_type_name(TensorType type) {
 }
 
 std::optional<TensorType> find_block_type(std::string_view name) {
-  const auto* found = std::ranges::find(all_types, name, &BlockType::name);
+  const auto* found =
+      std::ranges::find(all_types, lower_case(name), [](const BlockType& type) { return lower_case(type.name); });
   return found == all_types.end() ? std::nullopt : std::optional(found->type);
 }
 

@@ -24,7 +24,7 @@ std::span<const TensorType> block_types();
 
 // "Q4_K", "BF16", "EXL3".
 std::string_view tensor_type_name(TensorType type);
-// A block type by that name.
+// A block type by that name, in any letter case.
 std::optional<TensorType> find_block_type(std::string_view name);
 
 }  // namespace pergola

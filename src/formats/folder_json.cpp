@@ -5,6 +5,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "core/strings.h"
 #include "formats/stored_checkpoint.h"
 
 namespace pergola {
@@ -253,9 +254,7 @@ TextAssets read_folder_text_assets(const fs::path& folder, const FolderConfig& c
   for (auto& [id, token] : added) assets.vocabulary.added.push_back(std::move(token));
 
   if (const fs::path path = folder / "chat_template.jinja"; fs::exists(path)) {
-    const MappedFile file(path);
-    const std::string_view byte_order_mark = "\xEF\xBB\xBF";
-    assets.chat_template = file.text().substr(file.text().starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
+    assets.chat_template = without_byte_order_mark(MappedFile(path).text());
   } else if (assets.chat_template.empty()) {
     read_json_if_present(folder / "chat_template.json",
                          [&](const Json& root) { assets.chat_template = template_text(root); });

@@ -12,8 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-enum TokenKind : uint8_t { normal_token = 1, control_token = 3, user_defined_token = 4, unused_token = 5 };
-
 // The metadata under the architecture's prefix.
 class Settings {
  public:
@@ -72,15 +70,16 @@ Vocabulary read_vocabulary(const GgufFile& file, const ModelConfig& config) {
     fail("the tokenizer has {} tokens, and the model {}", tokens.size(), config.vocabulary_size);
   }
   std::vector<int> kinds = file.integers("tokenizer.ggml.token_type");
-  kinds.resize(tokens.size(), normal_token);
-  while (!tokens.empty() && kinds[tokens.size() - 1] == unused_token) tokens.pop_back();
+  kinds.resize(tokens.size(), static_cast<int>(GgufTokenKind::normal));
+  const auto is = [&](size_t id, GgufTokenKind kind) { return kinds[id] == static_cast<int>(kind); };
+  while (!tokens.empty() && is(tokens.size() - 1, GgufTokenKind::unused)) tokens.pop_back();
   vocabulary.tokens.assign(tokens.begin(), tokens.end());
   for (Token id = 0; id < std::ssize(tokens); ++id) {
-    if (kinds[id] != control_token && kinds[id] != user_defined_token) continue;
-    // Ollama marks every added token as a control token, but replies are parsed by these tags.
+    if (!is(id, GgufTokenKind::control) && !is(id, GgufTokenKind::user_defined)) continue;
+    // Replies are parsed by these tags, so they stay in the text even where a converter marks them as control tokens.
     const std::string_view text = tokens[id];
     const bool is_tag = text.ends_with("think>") || text.ends_with("tool_call>") || text.ends_with("tool_response>");
-    vocabulary.added.push_back({id, std::string(text), kinds[id] == control_token && !is_tag});
+    vocabulary.added.push_back({id, std::string(text), is(id, GgufTokenKind::control) && !is_tag});
   }
   for (const std::string_view merge : file.strings("tokenizer.ggml.merges")) {
     vocabulary.merges.push_back(split_merge(merge));

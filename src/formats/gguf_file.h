@@ -15,6 +15,8 @@ namespace pergola {
 
 enum class GgufType : uint32_t { u8, i8, u16, i16, u32, i32, f32, boolean, string, array, u64, i64, f64 };
 
+enum class GgufTokenKind : uint8_t { normal = 1, control = 3, user_defined = 4, unused = 5 };
+
 // A metadata value, undecoded. A scalar is a list of one.
 struct GgufValue {
   GgufType type;

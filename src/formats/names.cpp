@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "core/strings.h"
+
 namespace pergola {
 namespace {
 
@@ -89,15 +91,15 @@ std::vector<std::string> split_file_parts(const std::string& name) {
 
 std::string model_file_stem(const std::string& name) {
   std::string_view stem = std::string_view(name).substr(name.rfind('/') + 1);
-  if (upper_case(stem).ends_with(".GGUF")) stem = without_extension(stem);
+  if (lower_case(stem).ends_with(".gguf")) stem = without_extension(stem);
   if (part_count(stem) > 0) stem.remove_suffix(part_suffix_length);
   return std::string(stem);
 }
 
 bool is_gguf_model_name(const std::string& name) {
-  const std::string stem = upper_case(model_file_stem(name));
-  return upper_case(name).ends_with(".GGUF") && stem.find("MMPROJ") == std::string::npos && !stem.starts_with("MTP-") &&
-         !stem.starts_with("IMATRIX") && !stem.ends_with("IMATRIX") && split_file_parts(name)[0] == name;
+  const std::string stem = lower_case(model_file_stem(name));
+  return lower_case(name).ends_with(".gguf") && stem.find("mmproj") == std::string::npos && !stem.starts_with("mtp-") &&
+         !stem.starts_with("imatrix") && !stem.ends_with("imatrix") && split_file_parts(name)[0] == name;
 }
 
 std::string_view codebook_name(Codebook codebook) {
@@ -109,12 +111,6 @@ std::string describe_exl3(double bits_per_weight, Codebook codebook) {
   std::string rate = fmt::format("{:.2f}", bits_per_weight);
   if (rate.ends_with('0')) rate.pop_back();
   return fmt::format("EXL3 {} bpw {}", rate, codebook_name(codebook));
-}
-
-std::string upper_case(std::string_view text) {
-  std::string result(text);
-  for (char& letter : result) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
-  return result;
 }
 
 }  // namespace pergola

@@ -31,6 +31,4 @@ std::string_view codebook_name(Codebook codebook);
 // "EXL3 4.0 bpw mul1"
 std::string describe_exl3(double bits_per_weight, Codebook codebook);
 
-std::string upper_case(std::string_view text);
-
 }  // namespace pergola

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "core/strings.h"
 #include "formats/blocks.h"
 #include "formats/names.h"
 #include "formats/stored_checkpoint.h"
@@ -22,15 +23,15 @@ struct Shape {
 };
 
 constexpr std::array<Shape, 9> shapes = {{
-    {"0.8B", 1024, 24, 8, 2, 16, 3584, 0, 0, true},
-    {"2B", 2048, 24, 8, 2, 16, 6144, 0, 0, true},
-    {"4B", 2560, 32, 16, 4, 32, 9216, 0, 0, true},
-    {"9B", 4096, 32, 16, 4, 32, 12288, 0, 0, false},
-    {"27B", 5120, 64, 24, 4, 48, 17408, 0, 0, false},
-    {"35B-A3B", 2048, 40, 16, 2, 32, 512, 256, 8, false},
-    {"122B-A10B", 3072, 48, 32, 2, 64, 1024, 256, 8, false},
-    {"TINY", 256, 4, 4, 2, 4, 512, 0, 0, false, 2, 2048},
-    {"TINY-MOE", 256, 4, 4, 1, 6, 256, 8, 2, true, 2, 2048},
+    {"0.8b", 1024, 24, 8, 2, 16, 3584, 0, 0, true},
+    {"2b", 2048, 24, 8, 2, 16, 6144, 0, 0, true},
+    {"4b", 2560, 32, 16, 4, 32, 9216, 0, 0, true},
+    {"9b", 4096, 32, 16, 4, 32, 12288, 0, 0, false},
+    {"27b", 5120, 64, 24, 4, 48, 17408, 0, 0, false},
+    {"35b-a3b", 2048, 40, 16, 2, 32, 512, 256, 8, false},
+    {"122b-a10b", 3072, 48, 32, 2, 64, 1024, 256, 8, false},
+    {"tiny", 256, 4, 4, 2, 4, 512, 0, 0, false, 2, 2048},
+    {"tiny-moe", 256, 4, 4, 1, 6, 256, 8, 2, true, 2, 2048},
 }};
 
 struct Recipe {
@@ -58,14 +59,14 @@ std::string_view next_field(std::string_view& text, char separator) {
 }
 
 Recipe parse_recipe(std::string_view text) {
-  if (text == "Q4_K_M") return {TensorType::q4_k, TensorType::q6_k, true};
-  if (text == "IQ4_XS") return {TensorType::iq4_xs, TensorType::q6_k};
+  if (text == "q4_k_m") return {TensorType::q4_k, TensorType::q6_k, true};
+  if (text == "iq4_xs") return {TensorType::iq4_xs, TensorType::q6_k};
   if (const std::optional<TensorType> type = find_block_type(text)) return {*type, *type};
-  if (next_field(text, '-') == "EXL3") {
+  if (next_field(text, '-') == "exl3") {
     const double bits = parse_number<double>(next_field(text, '-')).value_or(0);
     if (!(bits >= 1 && bits <= 8)) fail("the EXL3 rate must be from 1 to 8, as in exl3-4.0");
     for (const Codebook codebook : {Codebook::mul1, Codebook::mcg, Codebook::three_instruction}) {
-      if (text.empty() || text == upper_case(codebook_name(codebook))) return {.bits = bits, .codebook = codebook};
+      if (text.empty() || text == codebook_name(codebook)) return {.bits = bits, .codebook = codebook};
     }
   }
   fail("WEIGHTS must be exl3-RATE[-mcg|-3inst], q4_k_m, bf16, f16 or a GGUF type such as iq4_xs or q8_0");
@@ -216,12 +217,12 @@ class SyntheticCheckpoint : public Checkpoint {
 
 }  // namespace
 
-bool is_synthetic(std::string_view location) { return upper_case(location).starts_with("SYNTHETIC:"); }
+bool is_synthetic(std::string_view location) { return lower_case(location).starts_with("synthetic:"); }
 
 std::unique_ptr<Checkpoint> open_synthetic(const std::string& location) {
   return reading(location, [&] {
-    const std::string upper = upper_case(location);
-    std::string_view rest = upper;
+    const std::string lower = lower_case(location);
+    std::string_view rest = lower;
     next_field(rest, ':');
     const auto* shape = std::ranges::find(shapes, next_field(rest, ':'), &Shape::name);
     if (shape == shapes.end()) {
@@ -229,7 +230,7 @@ std::unique_ptr<Checkpoint> open_synthetic(const std::string& location) {
     }
     const std::string_view weights = next_field(rest, ':');
     std::optional<int> layers = shape->layers;
-    if (!rest.empty()) layers = next_field(rest, '=') == "LAYERS" ? parse_number<int>(rest) : std::nullopt;
+    if (!rest.empty()) layers = next_field(rest, '=') == "layers" ? parse_number<int>(rest) : std::nullopt;
     if (!layers) fail("only layers=N may follow synthetic:SHAPE:WEIGHTS");
     return std::make_unique<SyntheticCheckpoint>(*shape, weights, *layers);
   });

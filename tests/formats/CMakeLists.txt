@@ -1,0 +1,1 @@
+pergola_tests(formats pergola_writers)
