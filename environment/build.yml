@@ -23,5 +23,9 @@ dependencies:
   - libwebp
   - giflib
   - libedit
+  - cmark-gfm
+  # For fetching XGrammar.
+  - python=3.12
+  - pip
   - gtest
   - gmock

@@ -197,8 +197,8 @@ TEST_F(Hub, TwoAtOnceDownloadOnce) {
   HubOptions second_options = options_;
   second_options.notice = [&](const std::string&) { second_is_waiting = true; };
   std::jthread second;
-  options_.progress = [&](const PullProgress&) {
-    if (second.joinable()) return;
+  options_.progress = [&](const PullProgress& progress) {
+    if (progress.done_bytes == 0 || second.joinable()) return;
     second = std::jthread([&] { expect_whole(resolve_model("a/model", second_options)); });
     for (int tries = 0; tries < 5000 && !second_is_waiting; ++tries) usleep(1000);
   };
