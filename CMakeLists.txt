@@ -21,3 +21,5 @@ if(PERGOLA_TESTS)
   add_subdirectory(tools)
   add_subdirectory(tests)
 endif()
+
+add_subdirectory(benchmarks)

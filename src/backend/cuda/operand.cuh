@@ -14,16 +14,33 @@ struct OperandView {
   int row_capacity = 0;
   int group_count = 0;  // The inputs, rounded up to whole groups.
   OperandForm form = OperandForm::halves;
-};
 
-// The largest magnitude of a scaled operand in half precision: far from both ends of its range, in products too.
-inline constexpr float half_operand_peak = 16;
+  // The largest scaled value. For half precision it is far from both ends of the range, in products too.
+  constexpr float peak() const { return form == OperandForm::bytes ? 127 : 16; }
+};
 
 // Four values in [-127, 127], rounded to signed bytes.
 __device__ __forceinline__ uint32_t pack_bytes(float4 a) {
   // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
   const auto bits = [](float value) { return __float_as_uint(value + 12582912.0F); };
   return __byte_perm(__byte_perm(bits(a.x), bits(a.y), 0x40), __byte_perm(bits(a.z), bits(a.w), 0x40), 0x5410);
+}
+
+// Stores a lane's four values of a group, divided by `scale`, and returns them if they became bytes.
+template <auto offset>
+__device__ __forceinline__ uint32_t store_operand(const OperandView& view, int row, int group, float4 values,
+                                                  float scale) {
+  values = values * (scale > 1e-30F ? __fdividef(1, scale) : 0);
+  const int first = lane_index() * 4;
+  if (view.form == OperandForm::bytes) {
+    const uint32_t bytes = pack_bytes(values);
+    *reinterpret_cast<uint32_t*>(view.values + offset(row, group, interleaved_byte(first, 1), 1, view.row_capacity)) =
+        bytes;
+    return bytes;
+  }
+  *reinterpret_cast<uint2*>(view.values + offset(row, group, interleaved_byte(first * 2, 2), 2, view.row_capacity)) =
+      pack_halves(values);
+  return 0;
 }
 
 // A whole warp's writer of one group of inputs, of which lane i gives 4i to 4i + 3. Every group must be written, with
@@ -44,29 +61,15 @@ class OperandWriter {
       return;
     }
     values = rotate(values);
-    const float scale = warp_magnitude(magnitude(values)) * (1 / peak());
-    const uint32_t bytes = store(row, values, scale);
+    const float scale = warp_magnitude(magnitude(values)) * (1 / view_.peak());
+    const uint32_t bytes = store_operand<fragment_offset>(view_, row, group_, values, scale);
     const int sum = __reduce_add_sync(whole_warp, __dp4a(static_cast<int>(bytes), 0x01010101, 0));
     if (lane_index() == 0) view_.group_scales[group_ * view_.row_capacity + row] = {scale, scale * sum};
   }
 
-  // The steps of `write`, for a caller that scales whole rows.
+  // The first step of `write`, for a caller that scales whole rows.
   __device__ __forceinline__ float4 rotate(float4 values) const {
     return view_.input_scales != nullptr ? hadamard(values * unpack_halves(scales_)) : values;
-  }
-
-  __device__ __forceinline__ float peak() const { return view_.form == OperandForm::bytes ? 127 : half_operand_peak; }
-
-  __device__ __forceinline__ uint32_t store(int row, float4 values, float scale) const {
-    values = values * (scale > 1e-30F ? __fdividef(1, scale) : 0);
-    if (view_.form == OperandForm::bytes) {
-      const uint32_t bytes = pack_bytes(values);
-      *reinterpret_cast<uint32_t*>(view_.values + swizzled_offset(row, column_, view_.row_capacity)) = bytes;
-      return bytes;
-    }
-    *reinterpret_cast<uint2*>(view_.values + swizzled_offset(row, column_ * 2, view_.row_capacity)) =
-        pack_halves(values);
-    return 0;
   }
 
  private:

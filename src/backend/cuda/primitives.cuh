@@ -64,6 +64,13 @@ __device__ __forceinline__ float4 hadamard(float4 a) {
   return a * (width == 128 ? 0.08838834764831845F : 0.17677669529663687F);
 }
 
+// __byte_perm without its masking of the selector: a selector nibble of 8 or more spreads that byte's sign.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -16,12 +16,14 @@ struct Queue {
   int shared_bytes_limit = 0;     // The most that one block may take: 99 KB on GeForce cards.
   bool dependent_launch = false;  // A kernel may start while the one before it runs: see await_inputs.
   bool warp_groups = false;       // The card has wgmma, and this build has code for it.
+  mutable bool fenced = false;    // The next kernel starts only when all before it have ended.
 };
 
 struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  int cluster_blocks = 1;  // More needs sm_90.
 };
 
 void launch_erased(const Queue& queue, const void* kernel, const Grid& grid, const void* parameters);

@@ -1,0 +1,11 @@
+# Each source file here is a program, NAME_benchmark, that is built only when asked for.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+if(PERGOLA_CUDA)
+  file(GLOB kernel_sources CONFIGURE_DEPENDS *.cu)
+endif()
+foreach(source ${sources} ${kernel_sources})
+  cmake_path(GET source STEM name)
+  add_executable(${name}_benchmark EXCLUDE_FROM_ALL "${source}")
+  target_compile_options(${name}_benchmark PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  target_link_libraries(${name}_benchmark PRIVATE pergola_backend)
+endforeach()

@@ -1,0 +1,259 @@
+#include <algorithm>
+#include <optional>
+
+#include "backend/cuda/attention/attention.cuh"
+#include "backend/cuda/delta/delta.cuh"
+#include "backend/cuda/entry.h"
+#include "backend/cuda/experts.cuh"
+#include "backend/cuda/matrix/loader.cuh"
+#include "backend/cuda/recordings.cuh"
+#include "backend/cuda/sampling/sampler.cuh"
+#include "backend/cuda/step_feed.cuh"
+#include "core/error.h"
+
+namespace pergola::cuda {
+namespace {
+
+const CudaProjection& own(const Projection& projection) { return static_cast<const CudaProjection&>(projection); }
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const BackendOptions& options) : options_(options), card_(options), uploader_(card_) {}
+
+  void reserve(size_t bytes, const WorkspaceShape& shape) override {
+    if (shape.config.hidden_size > max_hidden_groups * group_size || shape.config.hidden_size % 4 != 0) {
+      fail("the CUDA back end cannot run a hidden size of {}", shape.config.hidden_size);
+    }
+    shape_ = shape;
+    card_.reserve(bytes);
+    workspace_ = workspace_sizes(shape).map<std::span<std::byte>>([&](size_t size) { return card_.allocate(size); });
+    loader_.emplace(card_, uploader_, workspace_);
+    projector_.emplace(workspace_, options_.eight_bit_prefill);
+    feed_.emplace(card_, shape, workspace_);
+    if (shape.has_head) sampler_.emplace(shape);
+  }
+
+  std::byte* allocate(size_t bytes) override { return card_.allocate(bytes).data(); }
+  size_t allocated_bytes() const override { return card_.allocated_bytes(); }
+
+  std::unique_ptr<Projection> load(std::span<const Matrix> matrices) override {
+    auto projection = std::make_unique<CudaProjection>();
+    for (const Matrix& matrix : matrices) projection->matrices.push_back(loader_->load({&matrix, 1}));
+    return projection;
+  }
+
+  std::unique_ptr<Experts> load(const ExpertMatrices& matrices) override {
+    const auto routed_and_shared = [&](std::span<const Matrix> list) {
+      return std::array{loader_->load(list.first(list.size() - 1)), loader_->load(list.last(1))};
+    };
+    auto experts = std::make_unique<CudaExperts>();
+    experts->routing.matrices = {loader_->load({&matrices.router, 1}), loader_->load({&matrices.shared_gate, 1})};
+    experts->gates = routed_and_shared(matrices.gates);
+    experts->ups = routed_and_shared(matrices.ups);
+    experts->downs = routed_and_shared(matrices.downs);
+    return experts;
+  }
+
+  void upload(std::byte* destination, std::span<const std::byte> source) override {
+    uploader_.upload(destination, source);
+  }
+
+  void download(std::span<std::byte> destination, const std::byte* source) override {
+    card_.wait();  // A copy to pageable memory blocks, and with no deadline.
+    copy(destination.data(), source, destination.size());
+  }
+
+  void copy(std::byte* destination, const std::byte* source, size_t bytes) override {
+    check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, card_.select().stream), "copying memory");
+  }
+
+  void clear(std::byte* destination, size_t bytes) override {
+    check(cudaMemsetAsync(destination, 0, bytes, card_.select().stream), "clearing memory");
+  }
+
+  void wait() override { card_.wait(); }
+
+  std::span<float> begin(const Step& step) override { return feed_->describe(step); }
+
+  void run(int program, const std::function<void()>& ops) override {
+    queue_ = &card_.select();
+    feed_->send();
+    const auto queue_ops = [&] {
+      flow_ = {};
+      ops();
+      return flow_.logits;
+    };
+    const Recordings::Key key = {program,
+                                 static_cast<int>(step().kind),
+                                 step().run_count,
+                                 row_count(),
+                                 static_cast<int>(feed_->outputs().size()),
+                                 static_cast<int>(feed_->vocabulary_groups().size())};
+    logits_ = step().kind == StepKind::prefill ? queue_ops() : recordings_.replay(*queue_, key, queue_ops);
+  }
+
+  // The feed has put the embeddings in the residual.
+  void embed() override {}
+
+  void normalize(const Projection* last, const float* weight, const Projection& next) override {
+    add(last, weight, operands(next));
+    flow_.divisor_pending = !wide();
+  }
+
+  void project(const Projection& projection) override {
+    if (flow_.plain_operand) prepare_plain(*queue_, row_count(), *flow_.plain_operand, operands(projection));
+    flow_.plain_operand.reset();
+    flow_.products = projector_->multiply(*queue_, own(projection), row_count());
+    if (!std::exchange(flow_.divisor_pending, false)) return;
+    for (ProductView& product : flow_.products) {
+      product.square_sums = norm(nullptr).square_sums;
+      product.input_count = shape_.config.hidden_size;
+      product.epsilon = shape_.config.norm_epsilon;
+    }
+  }
+
+  void activate(const Projection&, const Projection& next) override {
+    prepare_activation(*queue_, row_count(), flow_.products[0], flow_.products[1], operands(next));
+  }
+
+  void attend(const Projection&, const AttentionLayer& layer, const Projection* next) override {
+    const Products& products = flow_.products;
+    cuda::attend(*queue_,
+                 {step(), layer, shape_.config.norm_epsilon, shape_.context, products[0], products[1], products[2],
+                  next != nullptr ? mixer_output(*next) : OperandView{}, workspace_.scratch.data()});
+  }
+
+  void recur(const Projection&, const DeltaLayer& layer, const Projection& next) override {
+    const Products& products = flow_.products;
+    cuda::recur(*queue_, {step(), layer, shape_.config.norm_epsilon, products[0], products[1], products[2], products[3],
+                          mixer_output(next), workspace_.scratch.data()});
+  }
+
+  void mix_experts(const float* weight, const Experts& experts) override {
+    flow_.mixture = run_experts(*queue_, workspace_, shape_.config.experts, static_cast<const CudaExperts&>(experts),
+                                row_count(), flow_.products, norm(weight));
+  }
+
+  void settle(const AttentionLayer& first, int layer_count) override {
+    settle_pages(*queue_, step(), first, layer_count);
+    queue_->fenced = true;
+  }
+
+  void settle(const DeltaLayer& layer) override { settle_states(*queue_, step(), layer); }
+
+  void keep(const Projection* last, const float* weight, float* states) override {
+    add(last, nullptr, {});
+    store_states(*queue_, step(), norm(weight), states);
+  }
+
+  void join(const float* embedding_weight, const float* states, const float* state_weight,
+            const Projection& next) override {
+    const JoinedInput input = {feed_->embeddings(),       embedding_weight,          states, state_weight, step().rows,
+                               shape_.config.hidden_size, shape_.config.norm_epsilon};
+    prepare_join(*queue_, row_count(), input, operands(next));
+    flow_.residual_is_zero = true;
+  }
+
+  void score(const float* states, const Projection& head) override {
+    const int count = static_cast<int>(feed_->outputs().size());
+    if (count == 0) return;
+    prepare_cells(*queue_, count, states, feed_->outputs().data(), shape_.config.hidden_size,
+                  projector_->operands(own(head), count));
+    flow_.logits = projector_->multiply(*queue_, own(head), count, feed_->vocabulary_groups())[0];
+  }
+
+  void emit(const Projection* last) override { add(last, nullptr, {}); }
+
+  std::span<const Pick> sample(std::span<const Draw> draws) override {
+    const std::span<const int32_t> groups = feed_->vocabulary_groups();
+    const SampleCall call = {logits_, groups.empty() ? nullptr : groups.data(), logits_.stride / group_size,
+                             workspace_.scratch.data()};
+    const std::span<const Pick> picks =
+        draws.empty() ? std::span<const Pick>() : sampler_->sample(card_.select(), call, draws);
+    card_.wait();
+    return picks;
+  }
+
+  void read_logits(std::span<float> logits) override {
+    const size_t width = logits_.output_count;
+    const size_t piece_rows = transfer_bytes / (width * sizeof(float));
+    for (size_t first = 0; first < feed_->outputs().size(); first += piece_rows) {
+      const size_t count = std::min(piece_rows, feed_->outputs().size() - first);
+      store_product(card_.select(), logits_, static_cast<int>(first), static_cast<int>(count),
+                    reinterpret_cast<float*>(workspace_.scratch.data()));
+      download(std::as_writable_bytes(logits.subspan(first * width, count * width)), workspace_.scratch.data());
+    }
+    card_.wait();
+  }
+
+  std::span<const float> emitted() override {
+    const std::span<float> rows = feed_->host_rows();
+    copy(reinterpret_cast<std::byte*>(rows.data()), workspace_.residual.data(), rows.size_bytes());
+    card_.wait();
+    return rows;
+  }
+
+ private:
+  // What the ops queued so far in a run have left for the next ones.
+  struct Flow {
+    Products products;
+    ProductView logits;
+    std::optional<Mixture> mixture;
+    std::optional<OperandView> plain_operand;
+    bool divisor_pending = false;
+    bool residual_is_zero = false;
+  };
+
+  const StepView& step() const { return feed_->view(); }
+  int row_count() const { return step().row_count; }
+  bool wide() const { return row_count() > max_narrow_rows; }
+  Operands operands(const Projection& projection) const { return projector_->operands(own(projection), row_count()); }
+
+  Norm norm(const float* weight) const {
+    return {reinterpret_cast<float*>(workspace_.residual.data()),
+            reinterpret_cast<float*>(workspace_.square_sums.data()),
+            weight,
+            shape_.config.hidden_size,
+            shape_.config.norm_epsilon,
+            flow_.residual_is_zero};
+  }
+
+  // Adds what is due to the residual, and starts its norm.
+  void add(const Projection* last, const float* weight, const Operands& targets) {
+    if (flow_.mixture) {
+      prepare_norm(*queue_, row_count(), *flow_.mixture, norm(weight), targets);
+    } else {
+      prepare_norm(*queue_, row_count(), last != nullptr ? flow_.products[0] : ProductView{}, norm(weight), targets);
+    }
+    flow_.mixture.reset();
+    flow_.residual_is_zero = false;
+  }
+
+  // A mixer sees a head at a time, so it cannot give a row the single scale that the wide kernel needs.
+  OperandView mixer_output(const Projection& next) {
+    const OperandView view = operands(next).views[0];
+    if (!wide()) return view;
+    return flow_.plain_operand.emplace(OperandView{
+        .values = workspace_.plain_operand.data(), .group_count = view.group_count, .form = OperandForm::plain});
+  }
+
+  BackendOptions options_;
+  Card card_;
+  Uploader uploader_;
+  WorkspaceShape shape_;
+  Workspace workspace_;
+  std::optional<MatrixLoader> loader_;
+  std::optional<Projector> projector_;
+  std::optional<StepFeed> feed_;
+  std::optional<Sampler> sampler_;
+  Recordings recordings_;
+  const Queue* queue_ = nullptr;
+  Flow flow_;
+  ProductView logits_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) { return std::make_unique<CudaBackend>(options); }
+
+}  // namespace pergola::cuda

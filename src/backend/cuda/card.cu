@@ -1,0 +1,154 @@
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <thread>
+
+#include "backend/cuda/card.cuh"
+#include "backend/cuda/entry.h"
+#include "core/error.h"
+#include "core/numeric.h"
+
+namespace pergola::cuda {
+namespace {
+
+constexpr size_t upload_piece_bytes = size_t{16} << 20;
+
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, index), "reading its properties");
+  return value;
+}
+
+void open_card(int index) {
+  check(cudaSetDevice(index), "starting");
+  // The driver sets a stack aside for every thread that the card can hold, and raises it for a kernel that needs more.
+  check(cudaDeviceSetLimit(cudaLimitStackSize, 256), "starting");
+}
+
+// Its attributes tell for which architecture the code that this card runs was written.
+__global__ void probe_kernel() {}
+
+}  // namespace
+
+std::vector<GpuInfo> list_gpus() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
+  std::vector<GpuInfo> gpus;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp properties;
+    check(cudaGetDeviceProperties(&properties, index), "reading its properties");
+    if (properties.major < 8) continue;
+    GpuInfo gpu = {.index = index, .name = properties.name};
+    open_card(index);
+    check(cudaMemGetInfo(&gpu.free_bytes, &gpu.total_bytes), "reading its free memory");
+    gpu.context_bytes = (size_t{224} << 20) + properties.multiProcessorCount * (size_t{3} << 19);
+    gpu.bytes_per_second = 2e3 * attribute(cudaDevAttrMemoryClockRate, index) * properties.memoryBusWidth / 8;
+    gpus.push_back(gpu);
+  }
+  return gpus;
+}
+
+Card::Card(const BackendOptions& options) : options_(options) {
+  open_card(options.index);
+  cudaFuncAttributes code;
+  if (cudaFuncGetAttributes(&code, probe_kernel) != cudaSuccess) {
+    fail("this build has no code for GPU {}; Pergola needs an Ampere card or newer, and a build made for it",
+         options.index);
+  }
+  check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "creating a stream");
+  stream_.reset(queue_.stream);
+  queue_.multiprocessor_count = attribute(cudaDevAttrMultiProcessorCount, options.index);
+  queue_.shared_bytes_limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, options.index);
+  queue_.dependent_launch = options.dependent_launch && code.ptxVersion >= 90;
+  queue_.warp_groups = code.ptxVersion == 90 && code.binaryVersion == 90;
+}
+
+const Queue& Card::select() const {
+  check(cudaSetDevice(options_.index), "being selected");
+  return queue_;
+}
+
+void Card::reserve(size_t bytes) {
+  select();
+  void* memory = nullptr;
+  if (cudaMalloc(&memory, bytes) != cudaSuccess) {
+    fail("GPU {} cannot give {} MiB; is another program using it?", options_.index, bytes >> 20);
+  }
+  memory_.reset(memory);
+  reserved_ = bytes;
+  check(cudaMemsetAsync(memory, 0, bytes, queue_.stream), "clearing its memory");
+}
+
+std::span<std::byte> Card::allocate(size_t bytes) {
+  const size_t start = allocated_;
+  const size_t end = start + round_up(bytes, allocation_alignment);
+  if (end > reserved_) fail("GPU {} needs {} bytes, but only {} were planned", options_.index, end, reserved_);
+  allocated_ = end;
+  return {static_cast<std::byte*>(memory_.get()) + start, bytes};
+}
+
+template <typename Query>
+void Card::poll(const Query& query) const {
+  using namespace std::chrono_literals;
+  select();
+  const auto start = std::chrono::steady_clock::now();
+  for (cudaError_t status = query(); status != cudaSuccess; status = query()) {
+    if (status != cudaErrorNotReady) check(status, "running a step");
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+    if (waited.count() > options_.deadline_seconds) {
+      throw DeviceError("GPU " + std::to_string(options_.index) + " has stalled: a step missed its deadline");
+    }
+    // Waking costs about 60 microseconds, which only a long wait can afford.
+    if (waited > 20ms) std::this_thread::sleep_for(20us);
+  }
+}
+
+void Card::wait() const {
+  poll([&] { return cudaStreamQuery(queue_.stream); });
+}
+
+void Card::wait(cudaEvent_t event) const {
+  poll([&] { return cudaEventQuery(event); });
+}
+
+Staging::Staging(const Card& card, size_t bytes) : card_(card) {
+  card.select();
+  for (int i = 0; i < 2; ++i) {
+    buffers_[i] = allocate_pinned<std::byte>(bytes);
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+    events_[i].reset(event);
+  }
+}
+
+std::byte* Staging::next() {
+  check(cudaEventRecord(events_[current_].get(), card_.select().stream), "recording an event");
+  current_ ^= 1;
+  card_.wait(events_[current_].get());
+  return buffers_[current_].get();
+}
+
+Uploader::Uploader(const Card& card)
+    : card_(card),
+      staging_(card, upload_piece_bytes),
+      copiers_(std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 6)) {}
+
+void Uploader::upload(std::byte* destination, std::span<const std::byte> source) {
+  const Queue& queue = card_.select();
+  while (!source.empty()) {
+    if (free_.empty()) free_ = {staging_.next(), upload_piece_bytes};
+    const size_t bytes = std::min(source.size(), free_.size());
+    // One thread cannot fault a mapped file in as fast as the card takes it.
+    constexpr size_t share = 256 << 10;
+    copiers_.for_each(divide_up(bytes, share), [&](size_t index, int) {
+      std::memcpy(free_.data() + index * share, source.data() + index * share, std::min(share, bytes - index * share));
+    });
+    check(cudaMemcpyAsync(destination, free_.data(), bytes, cudaMemcpyHostToDevice, queue.stream), "copying to it");
+    destination += bytes;
+    source = source.subspan(bytes);
+    free_ = free_.subspan(bytes);
+  }
+  queue.fenced = true;
+}
+
+}  // namespace pergola::cuda

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+
+#include "backend/cuda/host_memory.cuh"
+#include "backend/cuda/queue.cuh"
+#include "backend/device.h"
+#include "core/thread_pool.h"
+
+namespace pergola::cuda {
+
+// Owns a CUDA handle.
+template <typename Handle, cudaError_t (*destroy)(Handle)>
+struct Destroy {
+  void operator()(Handle handle) const { destroy(handle); }
+};
+template <typename Handle, cudaError_t (*destroy)(Handle)>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, destroy>>;
+
+// A queue on one GPU, its memory, and waits that have a deadline.
+class Card {
+ public:
+  explicit Card(const BackendOptions& options);
+
+  // Makes this the calling thread's GPU.
+  const Queue& select() const;
+
+  void reserve(size_t bytes);
+  std::span<std::byte> allocate(size_t bytes);
+  size_t allocated_bytes() const { return allocated_; }
+
+  void wait() const;
+  void wait(cudaEvent_t event) const;
+
+ private:
+  template <typename Query>
+  void poll(const Query& query) const;
+
+  BackendOptions options_;
+  Queue queue_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<void*, cudaFree> memory_;
+  size_t reserved_ = 0;
+  size_t allocated_ = 0;
+};
+
+// Two pinned buffers that take turns, so that the host fills one while the card reads the other.
+class Staging {
+ public:
+  Staging(const Card& card, size_t bytes);
+
+  // The other buffer, once the card has done with it. Work that reads the last one must be queued by now.
+  std::byte* next();
+
+ private:
+  const Card& card_;
+  std::array<Pinned<std::byte>, 2> buffers_;
+  std::array<Owned<cudaEvent_t, cudaEventDestroy>, 2> events_;
+  int current_ = 0;
+};
+
+// Copies pageable memory to the card, through pinned memory.
+class Uploader {
+ public:
+  explicit Uploader(const Card& card);
+
+  // `source` is free again on return.
+  void upload(std::byte* destination, std::span<const std::byte> source);
+
+ private:
+  const Card& card_;
+  Staging staging_;
+  std::span<std::byte> free_;
+  ThreadPool copiers_;
+};
+
+}  // namespace pergola::cuda

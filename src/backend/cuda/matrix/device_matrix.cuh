@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "backend/cuda/matrix/packing.h"
+
+namespace pergola::cuda {
+
+// A packed matrix, or the first of a stack of experts' matrices that follow each other in all three arrays.
+struct DeviceMatrix {
+  PackedShape shape;
+  const std::byte* weights = nullptr;
+  const __half* input_scales = nullptr;  // Null unless the shape is rotated.
+  const __half* output_scales = nullptr;
+  const std::byte* grid = nullptr;  // grid_bytes(shape.type)
+};
+
+}  // namespace pergola::cuda

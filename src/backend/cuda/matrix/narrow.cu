@@ -1,0 +1,124 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "backend/cuda/matrix/formats.cuh"
+#include "backend/cuda/matrix/narrow_job.cuh"
+#include "core/error.h"
+
+namespace pergola::cuda {
+namespace {
+
+NarrowJob describe(const Queue& queue, const NarrowTask& task) {
+  const PackedShape& shape = task.matrix.shape;
+  NarrowJob job = {};
+  job.weights = task.matrix.weights;
+  job.grid = task.matrix.grid;
+  job.operand = task.operand.values;
+  job.group_scales = task.operand.group_scales;
+  job.experts = task.experts;
+  job.groups = task.groups;
+  job.expert_bytes = shape.weight_bytes();
+  job.hash = codebook_hash(shape.codebook);
+  job.format = format_number(shape);
+  job.grid_bytes = grid_bytes(shape.type);
+  job.unit_count = shape.unit_count();
+  job.tile_count = task.groups != nullptr ? task.group_count * (group_size / tile_outputs) : shape.tile_count();
+  const bool roomy = queue.shared_bytes_limit >= 2 * narrow_warps * large_ring_bytes && job.grid_bytes <= 4096;
+  job.stage_count = ring_stages(shape.unit_bytes(), roomy ? large_ring_bytes : small_ring_bytes);
+  job.team_shift = std::bit_width(static_cast<unsigned>(std::min(job.tile_count, narrow_warps) - 1));
+  job.strip_count = divide_up(job.tile_count, 1 << job.team_shift);
+  job.batch_rows = task.experts != nullptr ? task.expert_rows : narrow_rows;
+  job.row_count = task.row_count;
+  job.row_capacity = task.operand.row_capacity;
+  job.stride = round_up(job.tile_count * tile_outputs, group_size);
+  return job;
+}
+
+int teams_per_block(const NarrowJob& job) { return narrow_warps >> job.team_shift; }
+
+// Hands out the card's multiprocessors, a block to each, so that the longest range is as short as can be.
+void share_card(const Queue& queue, std::span<const NarrowTask> tasks, std::span<NarrowJob> jobs) {
+  const auto copies = [&](size_t i) { return std::max(tasks[i].experts_per_row, 1); };
+  const auto work = [&](size_t i) { return jobs[i].strip_count * jobs[i].unit_count; };
+  // Few bits take as long to decode as four do, and a ring of one stage waits for every unit.
+  const auto unit_cost = [&](size_t i) {
+    const PackedShape& shape = tasks[i].matrix.shape;
+    return std::max(shape.unit_bytes(), 2048 * shape.unit_groups());
+  };
+  const auto duration = [&](size_t i) {
+    return static_cast<double>(work(i)) / (jobs[i].batch_blocks * teams_per_block(jobs[i])) * unit_cost(i);
+  };
+  int free_blocks = std::min(queue.multiprocessor_count, max_narrow_blocks);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    jobs[i].batch_blocks = 1;
+    free_blocks -= copies(i);
+  }
+  while (true) {
+    size_t slowest = 0;
+    for (size_t i = 1; i < jobs.size(); ++i) slowest = duration(i) > duration(slowest) ? i : slowest;
+    if (free_blocks < copies(slowest) || duration(slowest) <= unit_cost(slowest)) break;
+    ++jobs[slowest].batch_blocks;
+    free_blocks -= copies(slowest);
+  }
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    // Fewer teams that end just as soon leave fewer parts to add.
+    const int longest = divide_up(work(i), jobs[i].batch_blocks * teams_per_block(jobs[i]));
+    jobs[i].team_count = divide_up(work(i), longest);
+  }
+}
+
+int count_parts(const NarrowJob& job) {
+  const unsigned work = job.strip_count * job.unit_count;
+  unsigned parts = 1;
+  for (unsigned unit = 0; unit < work; unit += job.unit_count) {
+    const unsigned last = team_of_unit(unit + job.unit_count - 1, work, job.team_count);
+    parts = std::max(parts, last + 1 - team_of_unit(unit, work, job.team_count));
+  }
+  return static_cast<int>(parts);
+}
+
+}  // namespace
+
+void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool whole, std::span<std::byte> sums,
+                     std::span<ProductView> products) {
+  NarrowLaunch launch = {};
+  const std::span<NarrowJob> jobs(launch.jobs, tasks.size());
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    jobs[i] = describe(queue, tasks[i]);
+    // A team that takes several strips fills its ring once for all of them.
+    jobs[i].team_count = divide_up(jobs[i].strip_count, divide_up(32, tasks[i].matrix.shape.group_count()));
+    while (jobs[i].strip_count % jobs[i].team_count != 0) ++jobs[i].team_count;
+  }
+  if (!whole) share_card(queue, tasks, jobs);
+
+  int block_count = 0;
+  int shared_bytes = 0;
+  int batch_rows = 0;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    NarrowJob& job = jobs[i];
+    const DeviceMatrix& matrix = tasks[i].matrix;
+    job.batch_blocks = divide_up(job.team_count, teams_per_block(job));
+    job.end_block = block_count += job.batch_blocks * divide_up(job.row_count, job.batch_rows);
+    job.half_sums = whole;
+    job.part_count = count_parts(job);
+    job.part_stride = job.row_count * job.stride;
+    job.sums = sums.data();
+    const size_t bytes = static_cast<size_t>(job.part_count) * job.part_stride * (whole ? 2 : 4);
+    if (bytes > sums.size()) fail("the workspace is too small for a product of {} outputs", matrix.shape.outputs);
+    sums = sums.subspan(bytes);
+    shared_bytes = std::max(shared_bytes, job.grid_bytes + narrow_warps * job.stage_count * matrix.shape.unit_bytes());
+    batch_rows = std::max(batch_rows, std::min(job.batch_rows, job.row_count));
+    products[i] = {.sums = job.sums,
+                   .stride = job.stride,
+                   .part_count = job.part_count,
+                   .part_stride = job.part_stride,
+                   .half_precision = whole,
+                   .output_count = job.groups != nullptr ? job.stride : matrix.shape.outputs,
+                   .output_scales = matrix.output_scales};
+  }
+  (batch_rows <= 8 ? launch_narrow_8 : launch_narrow_16)(queue, {block_count, narrow_warps * 32, shared_bytes}, launch);
+}
+
+}  // namespace pergola::cuda

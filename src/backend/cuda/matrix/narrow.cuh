@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+
+#include "backend/cuda/matrix/device_matrix.cuh"
+#include "backend/cuda/operand.cuh"
+#include "backend/cuda/product.cuh"
+#include "backend/cuda/queue.cuh"
+
+// The matrix kernel for few rows, which runs at the speed at which weights stream from memory.
+namespace pergola::cuda {
+
+inline constexpr int max_siblings = 4;
+
+struct NarrowTask {
+  DeviceMatrix matrix;
+  OperandView operand;
+  int row_count = 0;
+
+  // Device memory. If set, the matrix is a stack: each `expert_rows` rows have their own entry, an expert or -1 for
+  // none.
+  const int32_t* experts = nullptr;
+  int expert_rows = 0;
+  int experts_per_row = 0;  // How many a token uses, which sets each one's share of the card.
+
+  // Device memory. If set, only these groups of outputs are computed, side by side.
+  const int32_t* groups = nullptr;
+  int group_count = 0;
+};
+
+// Queues the tasks as one launch, and describes their sums, which it puts in `sums`. How a sum is split depends on the
+// matrices and the card alone, never on the rows, unless `whole` asks for no split at all and half-precision sums.
+void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool whole, std::span<std::byte> sums,
+                     std::span<ProductView> products);
+
+}  // namespace pergola::cuda

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "backend/cuda/matrix/narrow.cuh"
+
+namespace pergola::cuda {
+
+inline constexpr int narrow_warps = 8;
+
+// A warp's ring. The large one lets two blocks share 228 KB; the small one fits 99 KB beside the largest grid.
+inline constexpr int large_ring_bytes = 13440;
+inline constexpr int small_ring_bytes = 10240;
+
+constexpr int ring_stages(int unit_bytes, int ring_bytes) { return ring_bytes / unit_bytes; }
+
+// Team i takes the units from i * work / team_count on.
+constexpr unsigned team_of_unit(unsigned unit, unsigned work, unsigned team_count) {
+  return ((unit + 1) * team_count - 1) / work;
+}
+
+struct NarrowJob {
+  const std::byte* weights;
+  const std::byte* grid;
+  const std::byte* operand;
+  const float2* group_scales;
+  const int32_t* experts;
+  const int32_t* groups;
+  void* sums;
+  size_t expert_bytes;
+  CodebookHash hash;
+  int format, grid_bytes, unit_count, tile_count, stage_count;
+  int team_shift;  // A team has 2^team_shift warps, and a strip as many tiles.
+  int strip_count, team_count, batch_blocks, batch_rows;
+  int end_block;  // The job's blocks end here.
+  int row_count, row_capacity, stride, part_count, part_stride;
+  bool half_sums;
+};
+
+struct NarrowLaunch {
+  NarrowJob jobs[max_siblings];
+};
+
+// For batches of up to 8 and 16 rows. Each has a source file of its own, for they are slow to compile.
+void launch_narrow_8(const Queue& queue, const Grid& grid, const NarrowLaunch& jobs);
+void launch_narrow_16(const Queue& queue, const Grid& grid, const NarrowLaunch& jobs);
+
+}  // namespace pergola::cuda

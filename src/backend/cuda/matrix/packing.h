@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstddef>
+
+#include "backend/cuda/row_layout.h"
+#include "core/numeric.h"
+#include "formats/matrix.h"
+
+// How weights lie in GPU memory: [tile of 32 outputs][unit of 128 or 256 inputs], so that a warp streams contiguous
+// bytes. The bits are the file's own, reordered; only F32 and BF16 change, to half precision.
+namespace pergola::cuda {
+
+inline constexpr int tile_outputs = 32;
+
+// Limits of the matrix kernels that the workspace's size depends on.
+inline constexpr int narrow_rows = 16;  // More than this take several batches, each of which decodes the weights.
+inline constexpr int max_narrow_blocks = 192;  // In one batch.
+inline constexpr int wide_tile = 256;          // Both sides of a wide product are padded to this many rows.
+
+// A unit holds its blocks' bodies row by row, then their headers: the few bytes that would spoil the bodies' alignment.
+struct BlockHeader {
+  int offset = 0;
+  int bytes = 0;
+};
+
+constexpr BlockHeader block_header(TensorType type) {
+  switch (type) {
+      // clang-format off
+    case TensorType::f16: case TensorType::q4_k: case TensorType::q5_k: case TensorType::iq1_m: return {0, 0};
+    case TensorType::mxfp4: return {0, 1};
+    case TensorType::q4_1: return {0, 4};
+    case TensorType::q5_0: return {0, 6};
+    case TensorType::q5_1: case TensorType::iq4_xs: return {0, 8};
+    case TensorType::q2_k: return {80, 4};
+    case TensorType::q3_k: return {96, 14};
+    case TensorType::q6_k: return {208, 2};
+    default: return {0, 2};
+      // clang-format on
+  }
+}
+
+// Half-precision weights count as blocks of 32.
+constexpr BlockGeometry packed_block(TensorType type) {
+  return type == TensorType::f16 ? BlockGeometry{32, 64} : block_geometry(type);
+}
+
+// The lookup table of the IQ1, IQ2 and IQ3 types, which kernels keep in shared memory.
+constexpr int grid_bytes(TensorType type) {
+  switch (type) {
+      // clang-format off
+    case TensorType::iq3_xxs: return 1024;
+    case TensorType::iq3_s: case TensorType::iq2_xxs: return 2048;
+    case TensorType::iq2_xs: return 4096;
+    case TensorType::iq2_s: return 8192;
+    case TensorType::iq1_s: case TensorType::iq1_m: return 16384;
+    default: return 0;
+      // clang-format on
+  }
+}
+
+struct PackedShape {
+  TensorType type = TensorType::f16;
+  Codebook codebook = Codebook::mul1;
+  int half_bits = 0;
+  int outputs = 0;
+  int inputs = 0;
+
+  constexpr bool rotated() const { return type == TensorType::exl3; }
+  constexpr bool sums_bytes() const { return rotated() && codebook == Codebook::mul1; }
+  constexpr int padded_outputs() const { return round_up(outputs, group_size); }
+  constexpr int tile_count() const { return divide_up(rotated() ? padded_outputs() : outputs, tile_outputs); }
+  constexpr int group_count() const { return divide_up(inputs, group_size); }
+  constexpr int unit_groups() const { return !rotated() && packed_block(type).weights == 256 ? 2 : 1; }
+  constexpr int unit_count() const { return group_count() / unit_groups(); }
+  constexpr int unit_bytes() const {
+    const int weights = tile_outputs * group_size * unit_groups();
+    return rotated() ? weights * half_bits / 16 : weights / packed_block(type).weights * packed_block(type).bytes;
+  }
+  constexpr size_t weight_bytes() const { return static_cast<size_t>(tile_count()) * unit_count() * unit_bytes(); }
+  // EXL3's input scales, then its output scales, in half precision.
+  constexpr int input_scale_count() const { return rotated() ? group_count() * group_size : 0; }
+  constexpr int output_scale_count() const { return rotated() ? padded_outputs() : 0; }
+};
+
+inline PackedShape packed_shape(const Matrix& matrix) {
+  const bool plain = block_geometry(matrix.type).weights == 1;
+  return {plain ? TensorType::f16 : matrix.type, matrix.codebook, matrix.half_bits, matrix.outputs, matrix.inputs};
+}
+
+// In an EXL3 unit a lane has 2 * half_bits words, which it reads this many at a time: [chunk][lane][word].
+constexpr int trellis_chunk_words(int half_bits) { return half_bits % 2 == 0 ? 4 : 2; }
+
+}  // namespace pergola::cuda

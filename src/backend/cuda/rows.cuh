@@ -1,0 +1,138 @@
+#pragma once
+
+#include "backend/cuda/projector.cuh"
+
+// The small kernels between two projections. Each finishes one product and prepares the next operand.
+namespace pergola::cuda {
+
+// The residual, and a norm of it that is left half done: values are multiplied by `weight`, and each group's square
+// sum is stored for whoever applies the row's divisor.
+struct Norm {
+  float* residual = nullptr;  // [row][width]
+  float* square_sums = nullptr;
+  const float* weight = nullptr;  // If null, only the residual is of interest.
+  int width = 0;
+  float epsilon = 0;
+  bool restart = false;  // The residual counts as zero.
+};
+
+// residual += addend, if that has sums; operands = the norm.
+void prepare_norm(const Queue& queue, int row_count, const ProductView& addend, const Norm& norm,
+                  const Operands& operands);
+
+// operands = silu(gate) * up
+void prepare_activation(const Queue& queue, int row_count, const ProductView& gate, const ProductView& up,
+                        const Operands& operands);
+
+// Wide operands from what a mixer wrote in OperandForm::plain.
+void prepare_plain(const Queue& queue, int row_count, const OperandView& plain, const Operands& operands);
+
+// operands = rows `cells` of `states`.
+void prepare_cells(const Queue& queue, int row_count, const float* states, const int32_t* cells, int width,
+                   const Operands& operands);
+
+struct JoinedInput {
+  const float* embeddings;
+  const float* embedding_weight;
+  const float* states;
+  const float* state_weight;
+  const DeviceRow* rows;
+  int width;
+  float epsilon;
+};
+
+// Backend::join
+void prepare_join(const Queue& queue, int row_count, const JoinedInput& input, const Operands& operands);
+
+// Finishes `norm` into the runs' cells of `states`.
+void store_states(const Queue& queue, const StepView& step, const Norm& norm, float* states);
+
+// Rows of a product as [row][output_count].
+void store_product(const Queue& queue, const ProductView& product, int first_row, int row_count, float* destination);
+
+// For the kernels of this kind ----------------------------------------------------------------------------------------
+
+// A warp's writer of one group to all the narrow operands of a projection.
+class OperandWriters {
+ public:
+  __device__ __forceinline__ OperandWriters(const Operands& operands, int group)
+      : count_(operands.count),
+        writers_{{operands.views[0], group},
+                 {operands.views[1], group},
+                 {operands.views[2], group},
+                 {operands.views[3], group}} {}
+
+  __device__ __forceinline__ void write(int row, float4 values) const {
+#pragma unroll
+    for (int i = 0; i < max_siblings; ++i) {
+      if (i < count_) writers_[i].write(row, values);
+    }
+  }
+
+ private:
+  int count_;
+  OperandWriter writers_[max_siblings];
+};
+
+// A warp's reader of one group of gate and up.
+class ProductPair {
+ public:
+  __device__ __forceinline__ ProductPair(const ProductView& gate, const ProductView& up, int group,
+                                         int scale_offset = 0)
+      : gate_(gate, group, scale_offset), up_(up, group, scale_offset), shared_scale_(gate.row_scales == nullptr) {}
+
+  __device__ __forceinline__ void fetch(int row) {
+    gate_sums_ = gate_.gather(row);
+    up_sums_ = up_.gather(row);
+    gate_scale_ = gate_.row_scale(row);
+    up_scale_ = shared_scale_ ? gate_scale_ : up_.row_scale(row);
+  }
+
+  __device__ __forceinline__ float4 activated() const {
+    return silu(gate_.finish(gate_sums_, gate_scale_)) * up_.finish(up_sums_, up_scale_);
+  }
+
+ private:
+  ProductReader gate_, up_;
+  bool shared_scale_;
+  float4 gate_sums_, up_sums_;
+  float gate_scale_, up_scale_;
+};
+
+// A warp's part in a Norm: one group.
+class NormGroup {
+ public:
+  __device__ __forceinline__ NormGroup(const Norm& norm, int group)
+      : norm_(norm), group_(group), column_(group * group_size + 4 * lane_index()) {
+    if (norm.weight != nullptr && inside()) weight_ = __ldg(reinterpret_cast<const float4*>(norm.weight + column_));
+  }
+
+  __device__ __forceinline__ bool inside() const { return column_ < norm_.width; }
+  __device__ __forceinline__ float4 load(int row) const { return inside() && !norm_.restart ? *place(row) : float4{}; }
+
+  // Stores the new residual and its square sum, and returns it weighted.
+  __device__ __forceinline__ float4 store(int row, float4 values) const {
+    if (inside()) *place(row) = values;
+    const float square_sum = warp_sum(dot(values, values));
+    if (lane_index() == 0) norm_.square_sums[row * max_hidden_groups + group_] = square_sum;
+    return values * weight_;
+  }
+
+  // The whole norm, in a kernel after the one that stored it.
+  __device__ __forceinline__ float4 finished(int row) const {
+    const float4 values = inside() ? *place(row) : float4{};
+    return values * weight_ * inverse_rms(norm_.square_sums, row, norm_.width, norm_.epsilon);
+  }
+
+ private:
+  __device__ __forceinline__ float4* place(int row) const {
+    return reinterpret_cast<float4*>(norm_.residual + static_cast<size_t>(row) * norm_.width + column_);
+  }
+
+  const Norm& norm_;
+  int group_;
+  int column_;
+  float4 weight_ = {};
+};
+
+}  // namespace pergola::cuda
