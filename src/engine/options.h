@@ -10,6 +10,7 @@
 
 #include "backend/device.h"
 #include "backend/layout.h"
+#include "model/backend_factory.h"
 
 namespace pergola {
 
@@ -43,6 +44,9 @@ struct EngineOptions {
   size_t disk_cache_bytes = size_t{32} << 30;
 
   BackendOptions backend;  // For every device; `kind` and `index` are ignored.
+
+  int draft_vocabulary_groups = 512;  // Of 128 tokens each; an even number.
+  BackendFactory make_backend = pergola::make_backend;
 };
 
 // Each throws an Error that names the bad value and the good ones, but not the option.

@@ -6,6 +6,7 @@
 
 #include "engine/options.h"
 #include "model/model_files.h"
+#include "model/pools.h"
 
 namespace pergola {
 
@@ -16,6 +17,7 @@ struct DeviceProfile {
   bool present = true;
   size_t memory_bytes = 0;    // What this process may use in all.
   size_t overhead_bytes = 0;  // The part of that which the driver takes.
+  size_t host_bytes = 0;      // Free in the machine that it is in.
   double bytes_per_second = 0;
   double prefill_flops = 0;  // Sustained, as an estimate.
 };
@@ -62,6 +64,8 @@ std::vector<DeviceProfile> probe_devices(const EngineOptions& options);
 
 // A pure function. If nothing fits, its Error says what would.
 Plan make_plan(const ModelFiles& files, const std::vector<DeviceProfile>& devices, const EngineOptions& options);
+
+PoolShape pool_shape(const Plan& plan);
 
 // A table and the notes, for a terminal.
 std::string describe(const Plan& plan);

@@ -75,8 +75,10 @@ struct PromptPicture {
 
 // For benchmarks: every round drafts like this, whatever it gains. The output does not change.
 struct FixedDrafts {
-  int mtp_depth = 0;  // A chain of so many MTP drafts.
-  int rows = 0;       // If that gives fewer rows, the root included, arbitrary drafts fill the tree up to these.
+  int mtp_depth = 0;  // Steps of the MTP layer.
+  // 0 verifies the chain that those give. Otherwise the tree has so many rows, the root included: the likeliest drafts,
+  // then arbitrary ones.
+  int rows = 0;
 };
 
 struct Request {

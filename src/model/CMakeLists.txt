@@ -1,0 +1,1 @@
+pergola_layer(model USES pergola_backend pergola_formats)

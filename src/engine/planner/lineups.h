@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/planner/splitter.h"
+
+namespace pergola {
+
+// The ways to use `devices` that the options allow, the fastest first.
+std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, const EngineOptions& options,
+                                     int layer_count);
+
+}  // namespace pergola

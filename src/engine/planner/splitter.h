@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "engine/plan.h"
+#include "model/pools.h"
+
+namespace pergola {
+
+// Devices in the order in which a token passes through them.
+struct Lineup {
+  std::vector<DeviceProfile> devices;
+  std::vector<int> layer_counts;  // For each device; 0 where the planner may choose.
+};
+
+// Divides a model's layers among devices, and predicts their speed.
+class Splitter {
+ public:
+  explicit Splitter(const ModelFiles& files) : files_(files), config_(files.trunk->config()) {}
+
+  const ModelConfig& config() const { return config_; }
+  int layer_count() const { return static_cast<int>(config_.layers.size()); }
+
+  // The fastest division in which every device has a layer and none is overfull; empty if there is none.
+  std::vector<StagePlan> split(const Lineup& lineup, const PoolShape& pools);
+  StagePlan stage(const DeviceProfile& device, LayerRange layers, const PoolShape& pools);
+
+  // For one token with a short context.
+  size_t decode_bytes(const StagePlan& stage);
+  double decode_seconds(const StagePlan& stage);
+  double prefill_flops(const StagePlan& stage);
+
+ private:
+  const ModelCost& cost(DeviceKind kind);
+
+  const ModelFiles& files_;
+  const ModelConfig& config_;
+  std::array<std::optional<ModelCost>, 2> costs_;  // By kind.
+};
+
+}  // namespace pergola

@@ -1,0 +1,45 @@
+#include "model/pools.h"
+
+#include <algorithm>
+
+#include "backend/footprint.h"
+
+namespace pergola {
+
+StageLayout::StageLayout(const ModelConfig& config, LayerRange layers, const PoolShape& pools)
+    : has_head(layers.first + layers.count == std::ssize(config.layers)),
+      has_draft(has_head && pools.mtp),
+      attention_layers(static_cast<int>(
+          std::ranges::count(std::span(config.layers).subspan(layers.first, layers.count), Mixer::attention))),
+      delta_layers(layers.count - attention_layers),
+      layer_page_bytes(kv_page_bytes(config.attention, pools.kv_format)),
+      layer_state_bytes(delta_state_bytes * config.delta.value_head_count),
+      layer_log_bytes(delta_log_bytes * config.delta.value_head_count),
+      cell_bytes(has_head ? sizeof(float) * config.hidden_size : 0) {}
+
+WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& layout, const PoolShape& pools,
+                               int token_count) {
+  return {.config = config,
+          .token_count = token_count,
+          .prefill_rows = pools.prefill_rows,
+          .slot_count = pools.slot_count,
+          .context = pools.context,
+          .kv_format = pools.kv_format,
+          .has_head = layout.has_head};
+}
+
+StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, LayerRange layers,
+                       const PoolShape& pools) {
+  const StageLayout layout(config, layers, pools);
+  const auto array = [](size_t bytes, int count) { return round_up(bytes * count, allocation_alignment); };
+  const size_t draft_cache = layout.has_draft ? layout.layer_page_bytes * pools.page_count : 0;
+  return {.weights = cost.of_layers(layers.first, layers.count).bytes + (layout.has_head ? cost.head.bytes : 0),
+          .drafts = layout.has_draft ? cost.draft.bytes + draft_cache : 0,
+          .cache = array(layout.page_bytes(), pools.page_count) - draft_cache,
+          .states = array(layout.state_bytes(), pools.slot_count + pools.snapshot_count) +
+                    array(layout.log_bytes(), pools.slot_count),
+          .scratch = footprint(kind, workspace_shape(config, layout, pools, config.vocabulary_size)) +
+                     array(layout.cell_bytes, pools.cell_count())};
+}
+
+}  // namespace pergola

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+
+#include "backend/backend.h"
+#include "model/weights.h"
+
+namespace pergola {
+
+// A cell holds one token's final hidden state, from which the head gives logits and the MTP layer drafts.
+inline constexpr int cells_per_slot = 5 * max_tree_rows;
+
+// All that a model keeps beside its weights. Every stage has the same counts, and holds its layers' part of each page
+// and each state.
+struct PoolShape {
+  int page_count = 0;
+  int slot_count = 0;
+  int snapshot_count = 0;  // Recurrent states beyond the slots', which cannot run.
+  int prefill_rows = 0;
+  int context = 0;
+  KvFormat kv_format;
+  bool mtp = false;
+
+  constexpr int slot_cell(int slot) const { return slot * cells_per_slot; }
+  constexpr int snapshot_cell(int snapshot) const { return slot_cell(slot_count) + snapshot; }
+  constexpr int prefill_cell() const { return snapshot_cell(snapshot_count); }
+  constexpr int cell_count() const { return prefill_cell() + prefill_rows; }
+};
+
+struct LayerRange {
+  int first = 0;
+  int count = 0;
+};
+
+// The sizes of one stage's records. The MTP layer's keys and values come last in a page.
+struct StageLayout {
+  StageLayout(const ModelConfig& config, LayerRange layers, const PoolShape& pools);
+
+  bool has_head;
+  bool has_draft;
+  int attention_layers;  // Of the trunk.
+  int delta_layers;
+  size_t layer_page_bytes;
+  size_t layer_state_bytes;
+  size_t layer_log_bytes;
+  size_t cell_bytes;
+
+  size_t page_bytes() const { return layer_page_bytes * (attention_layers + (has_draft ? 1 : 0)); }
+  size_t state_bytes() const { return layer_state_bytes * delta_layers; }
+  size_t log_bytes() const { return layer_log_bytes * delta_layers; }
+};
+
+// Exactly what a stage takes from its device.
+struct StageBytes {
+  size_t weights = 0;
+  size_t drafts = 0;
+  size_t cache = 0;
+  size_t states = 0;
+  size_t scratch = 0;
+
+  size_t total() const { return weights + drafts + cache + states + scratch; }
+};
+
+WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& layout, const PoolShape& pools,
+                               int token_count);
+
+// `cost` must have been measured for `kind`.
+StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, LayerRange layers,
+                       const PoolShape& pools);
+
+}  // namespace pergola

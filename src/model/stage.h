@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "model/backend_factory.h"
+#include "model/pools.h"
+#include "model/record.h"
+#include "model/weights.h"
+
+namespace pergola {
+
+struct Placement {
+  BackendOptions backend;
+  LayerRange layers;
+  size_t reserved_bytes = 0;  // stage_bytes(...).total()
+  BackendFactory make_backend = pergola::make_backend;
+};
+
+// What one step asks of a stage. Its value is the back end's program number.
+struct Program {
+  enum Part : uint8_t {
+    settle_cache = 1,
+    settle_states = 2,  // In a step without rows; `trunk` does it otherwise.
+    trunk = 4,
+    fill_draft_cache = 8,
+    draft = 16,
+    score = 32,
+  };
+};
+
+// A run of layers on one back end, with their part of the pools.
+class Stage {
+ public:
+  Stage(const ModelFiles& files, const Placement& placement, const PoolShape& pools, int token_count);
+
+  Backend& backend() const { return *backend_; }
+  const StageLayout& layout() const { return layout_; }
+
+  // After the back end's `begin`. `parts` are of Program, and run in its order.
+  void run(int parts) const;
+
+  Extent page(int index) const { return {backend_.get(), pages_.at(index), pages_.stride}; }
+  Extent state(int index) const { return {backend_.get(), states_.at(index), states_.stride}; }
+  Extent cell(int index) const { return {backend_.get(), cells_.at(index), cells_.stride}; }
+
+ private:
+  Strided allocate(size_t record_bytes, int count);
+  void queue(int parts) const;
+  void queue_trunk() const;
+  void queue_draft(bool only_cache) const;
+  // Takes and gives the projection whose product is still to be added to the residual.
+  const Projection* queue_layer(const Layer& layer, const Projection* last) const;
+  float* cells() const { return reinterpret_cast<float*>(cells_.base); }
+
+  std::unique_ptr<Backend> backend_;
+  DeviceWeights weights_;
+  StageLayout layout_;
+  Strided pages_, states_, cells_;
+  std::vector<Layer> layers_;
+  Head head_;
+  DraftHead draft_;
+};
+
+}  // namespace pergola

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backend/device.h"
+#include "model/model_files.h"
+
+namespace pergola {
+
+// Where weights go. One walk over the checkpoint serves loading and counting, so that they cannot disagree.
+class WeightStore {
+ public:
+  virtual ~WeightStore() = default;
+  virtual const Projection* add(std::span<const Matrix> matrices) = 0;
+  virtual const Experts* add(const ExpertMatrices& matrices) = 0;
+  virtual const float* add(std::span<const float> values) = 0;
+};
+
+// Loads weights onto a back end, and owns them.
+class DeviceWeights final : public WeightStore {
+ public:
+  explicit DeviceWeights(Backend& backend) : backend_(backend) {}
+  const Projection* add(std::span<const Matrix> matrices) override;
+  const Experts* add(const ExpertMatrices& matrices) override;
+  const float* add(std::span<const float> values) override;
+
+ private:
+  Backend& backend_;
+  std::vector<std::unique_ptr<Projection>> projections_;
+  std::vector<std::unique_ptr<Experts>> experts_;
+};
+
+// Of `attention` and `delta`, `mixer` says which is set. Their caches and states are the stage's to fill in.
+struct Layer {
+  Mixer mixer = Mixer::attention;
+  const float* mixer_norm = nullptr;
+  const Projection* mixer_input = nullptr;
+  const Projection* mixer_output = nullptr;
+  AttentionLayer attention;
+  DeltaLayer delta;
+
+  const float* feed_forward_norm = nullptr;
+  const Projection* gate_up = nullptr;
+  const Projection* down = nullptr;
+  const Experts* experts = nullptr;  // In place of the last two.
+};
+
+struct Head {
+  const float* norm = nullptr;
+  const Projection* projection = nullptr;
+};
+
+struct DraftHead {
+  const float* embedding_norm = nullptr;
+  const float* state_norm = nullptr;
+  const Projection* join = nullptr;
+  Layer layer;
+  const float* norm = nullptr;
+};
+
+Layer load_layer(WeightStore& store, const ModelFiles& files, int index);
+Head load_head(WeightStore& store, const ModelFiles& files);
+DraftHead load_draft_head(WeightStore& store, const ModelFiles& files);
+
+struct WeightCost {
+  size_t bytes = 0;       // On the device.
+  size_t read_bytes = 0;  // For one token: of the routed experts, only the chosen count.
+  double multiplications = 0;
+
+  WeightCost& operator+=(const WeightCost& other);
+};
+
+struct ModelCost {
+  std::vector<WeightCost> layers;
+  WeightCost head;
+  WeightCost draft;
+
+  WeightCost of_layers(int first, int count) const;
+};
+
+ModelCost measure_weights(const ModelFiles& files, DeviceKind kind);
+
+// The angle per position of each rotated pair, and the gain on its sine and cosine.
+std::vector<float> rotary_frequencies(const RotaryConfig& config);
+float rotary_gain(const RotaryConfig& config);
+
+}  // namespace pergola
