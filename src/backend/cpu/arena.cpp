@@ -1,0 +1,30 @@
+#include "backend/cpu/arena.h"
+
+#include <sys/mman.h>
+
+#include "backend/layout.h"
+#include "core/error.h"
+#include "core/numeric.h"
+
+namespace pergola::cpu {
+
+Arena::Arena(size_t capacity)
+    : capacity_(capacity),
+      base_(static_cast<std::byte*>(
+          mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
+  if (base_ == MAP_FAILED) fail("the system refused {} MiB of memory", capacity >> 20);
+  // Weights stream faster from huge pages. Where there are none, this changes nothing.
+  madvise(base_, capacity, MADV_HUGEPAGE);
+}
+
+Arena::~Arena() { munmap(base_, capacity_); }
+
+std::byte* Arena::take(size_t bytes) {
+  bytes = round_up(bytes, allocation_alignment);
+  if (bytes > capacity_ - used_)
+    fail("{} bytes more do not fit the {} that are left of the CPU's reserve", bytes, capacity_ - used_);
+  used_ += bytes;
+  return base_ + (used_ - bytes);
+}
+
+}  // namespace pergola::cpu
