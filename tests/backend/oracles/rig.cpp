@@ -70,6 +70,14 @@ void Rig::run(const Step& step, std::span<const float> embeddings, const std::fu
   backend_->run(program < 0 ? next_program_++ : program, ops);
 }
 
+std::vector<float> Rig::added_by(const Step& step, std::span<const float> embeddings, const std::function<void()>& ops,
+                                 int program) {
+  run(step, embeddings, ops, program);
+  std::vector<float> added(embeddings.size());
+  std::ranges::transform(backend_->emitted(), embeddings, added.begin(), std::minus());
+  return added;
+}
+
 std::vector<float> Rig::sublayer(const Step& step, std::span<const float> embeddings, const Projection& first,
                                  const std::function<void()>& mixer, const Projection& last, int program) {
   const auto ops = [&] {
@@ -80,10 +88,7 @@ std::vector<float> Rig::sublayer(const Step& step, std::span<const float> embedd
     backend_->project(last);
     backend_->emit(&last);
   };
-  run(step, embeddings, ops, program);
-  std::vector<float> added(embeddings.size());
-  std::ranges::transform(backend_->emitted(), embeddings, added.begin(), std::minus());
-  return added;
+  return added_by(step, embeddings, ops, program);
 }
 
 std::vector<double> Rig::expected_products(const Matrix& matrix, std::span<const float> embeddings) const {

@@ -46,6 +46,10 @@ class Rig {
   // Begins `step` with these embeddings and runs `ops`, as a program of their own unless a number is given.
   void run(const Step& step, std::span<const float> embeddings, const std::function<void()>& ops, int program = -1);
 
+  // Runs `ops`, which end with `emit`, and returns what they added to the embeddings.
+  std::vector<float> added_by(const Step& step, std::span<const float> embeddings, const std::function<void()>& ops,
+                              int program = -1);
+
   // Runs one sublayer: embed, normalize with a weight of ones, project(first), `mixer` (which must leave the operand
   // of `last`), project(last), emit. Returns what the sublayer added to the residual.
   std::vector<float> sublayer(const Step& step, std::span<const float> embeddings, const Projection& first,

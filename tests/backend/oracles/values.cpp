@@ -73,6 +73,15 @@ std::vector<float> signed_scales(int count, uint64_t seed, double size) {
   return scales;
 }
 
+template <typename Value>
+std::vector<Value> repeat(std::span<const Value> values, size_t count) {
+  std::vector<Value> result;
+  result.reserve(count + values.size());
+  while (result.size() < count) result.insert(result.end(), values.begin(), values.end());
+  result.resize(count);
+  return result;
+}
+
 OwnedMatrix own(TensorType type, int outputs, int inputs, std::shared_ptr<const std::vector<std::byte>> storage) {
   return {{.name = "test", .type = type, .outputs = outputs, .inputs = inputs, .bytes = *storage}, std::move(storage)};
 }
@@ -157,6 +166,17 @@ std::vector<double> multiplied(const Matrix& matrix, std::span<const double> row
   }
   return products;
 }
+
+std::vector<double> fed_forward(const Matrix& gate, const Matrix& up, const Matrix& down,
+                                std::span<const double> rows) {
+  std::vector<double> inner = multiplied(gate, rows);
+  std::ranges::transform(inner, multiplied(up, rows), inner.begin(),
+                         [](double gated, double value) { return gated / (1 + std::exp(-gated)) * value; });
+  return multiplied(down, inner);
+}
+
+std::vector<float> repeated(std::span<const float> values, size_t count) { return repeat(values, count); }
+std::vector<double> repeated(std::span<const double> values, size_t count) { return repeat(values, count); }
 
 double relative_error(std::span<const float> actual, std::span<const double> expected) {
   constexpr double infinity = std::numeric_limits<double>::infinity();

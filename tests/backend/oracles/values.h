@@ -37,6 +37,13 @@ std::vector<double> normalized(std::span<const double> rows, std::span<const flo
 // `matrix` times each row.
 std::vector<double> multiplied(const Matrix& matrix, std::span<const double> rows);
 
+// down(silu(gate x) * up x) for each row x.
+std::vector<double> fed_forward(const Matrix& gate, const Matrix& up, const Matrix& down, std::span<const double> rows);
+
+// The values over and over, up to `count` of them: many rows for the price of a few in the oracle.
+std::vector<float> repeated(std::span<const float> values, size_t count);
+std::vector<double> repeated(std::span<const double> values, size_t count);
+
 // The RMS of the difference over that of `expected`. Infinite if the sizes differ or a value is not finite.
 double relative_error(std::span<const float> actual, std::span<const double> expected);
 // The same for the worst of the rows.
