@@ -61,6 +61,12 @@ class CallReader::Cursor {
     return *this;
   }
 
+  void require(bool condition) {
+    if (!condition) stop(false);
+  }
+
+  Cursor or_else(const Cursor& other) const { return other.outcome_ < outcome_ ? other : *this; }
+
   bool matched() const { return outcome_ == Outcome::matched; }
   bool in_doubt() const { return outcome_ == Outcome::in_doubt; }
   std::string_view rest() const { return rest_; }
@@ -198,6 +204,7 @@ bool CallReader::read_body(std::string_view& text) {
     if (declared != nullptr) parameter_.types = declared->types;
     parameter_.required = declared != nullptr && declared->required;
     text = parameter.rest();
+    quotes_tags_ = false;
     state_ = State::value_start;
   } else if (function_end.matched() || call_end.matched()) {
     emit(has_arguments_ ? "}" : "{}");
@@ -213,23 +220,41 @@ bool CallReader::read_body(std::string_view& text) {
   return true;
 }
 
-// A value may quote the closing tag: that counts only where the call's next tag follows it.
+// A value may quote the closing tag, so that counts only where the call's next tag follows it. A value that quotes
+// opening tags may hold whole calls, and ends only where this call plainly goes on or is over.
+CallReader::Cursor CallReader::value_end(std::string_view text) const {
+  const Cursor closer = Cursor(text, last_).then("</parameter>");
+  std::string_view name;
+  Cursor next = Cursor(closer).then("<parameter=").name_before('>', name);
+  if (quotes_tags_ && next.matched()) {
+    next.require(tool_ == nullptr ||
+                 (tool_->find(name) != nullptr && name != parameter_.name && !written_.contains(std::string(name))));
+  }
+  const auto ends_call = [](Cursor cursor) {
+    cursor.then("</function>").then(call_close_tag);
+    return Cursor(cursor).then(call_open_tag).or_else(Cursor(cursor).then_end());
+  };
+  if (quotes_tags_) return next.or_else(ends_call(closer));
+  return next.or_else(Cursor(closer).then("</function>"))
+      .or_else(Cursor(closer).then(call_close_tag))
+      .or_else(ends_call(Cursor(text, last_)));
+}
+
 bool CallReader::read_value(std::string_view& text) {
   size_t length = text.size();
   for (size_t tag = text.find('<'); tag != npos; tag = text.find('<', tag + 1)) {
-    const Cursor closer = Cursor(text.substr(tag), last_).then("</parameter>");
-    const Cursor unclosed = Cursor(text.substr(tag), last_).then("</function>").then(call_close_tag);
-    const std::initializer_list<Cursor> endings = {
-        Cursor(closer).then("<parameter="), Cursor(closer).then("</function>"), Cursor(closer).then(call_close_tag),
-        Cursor(unclosed).then(call_open_tag), Cursor(unclosed).then_end()};
-    if (std::ranges::any_of(endings, &Cursor::matched)) {
+    const Cursor end = value_end(text.substr(tag));
+    if (end.matched()) {
       add_to_value(text.substr(0, framed_ && text.substr(0, tag).ends_with('\n') ? tag - 1 : tag));
       end_value();
-      text = closer.matched() ? closer.rest() : text.substr(tag);
+      text.remove_prefix(tag);
+      if (const Cursor closer = Cursor(text, last_).then("</parameter>"); closer.matched()) text = closer.rest();
       state_ = State::body;
       return true;
     }
-    if (std::ranges::any_of(endings, &Cursor::in_doubt)) {
+    const Cursor opener = Cursor(text.substr(tag), last_).then("<function=");
+    quotes_tags_ = quotes_tags_ || opener.matched();
+    if (end.in_doubt() || opener.in_doubt()) {
       length = tag;
       break;
     }

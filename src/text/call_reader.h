@@ -53,6 +53,7 @@ class CallReader {
   bool read_json_arguments(std::string_view& text);
   bool read_closing(std::string_view& text);
 
+  Cursor value_end(std::string_view text) const;
   void announce(std::string_view name);
   void emit(std::string_view arguments);
   void emit_key();
@@ -72,6 +73,7 @@ class CallReader {
   Parameter parameter_;
   std::string value_;
   bool streaming_ = false;
+  bool quotes_tags_ = false;
   std::unordered_map<std::string, std::string> written_;  // The values given out, by parameter.
   bool has_arguments_ = false;
   JsonScanner scanner_;

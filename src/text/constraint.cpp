@@ -24,6 +24,8 @@ class Grammar {
   std::optional<xgrammar::CompiledGrammar> compiled;  // Without one, all is allowed but `banned`.
   Token banned = -1;
   int logit_count = 0;
+  const Tokenizer* tokenizer = nullptr;
+  std::vector<Token> stop_tokens;
   std::vector<Token> padding;  // The tokens of one newline and of two, where there are such.
 };
 
@@ -64,14 +66,18 @@ xgrammar::Grammar from_schema(const std::string& schema) {
 xgrammar::Grammar from_any_schema(const std::string& text) {
   const Value schema = parse_json(text);
   if (!schema.is_dictionary() && schema != Value::boolean(true)) fail("it is not a JSON object, or nests too deeply");
+  std::string fault = "it is very large";
   for (const Loosening loosening : {Loosening::large_bounds, Loosening::all_details}) {
     const std::string loose = to_json(loosened(schema, loosening));
     if (loose.size() > longest_grammar) continue;
     try {
-      return from_schema(loose);
+      xgrammar::Grammar grammar = from_schema(loose);
+      if (loosening == Loosening::all_details)
+        spdlog::warn("Only a schema's structure and types are enforced: {}", fault);
+      return grammar;
     } catch (const std::exception& error) {
       if (loosening == Loosening::all_details) throw;
-      spdlog::warn("Only a schema's structure and types are enforced: {}", cause(error));
+      fault = cause(error);
     }
   }
   spdlog::warn("A schema of {} bytes is too large to enforce; the answer is only held to be JSON", text.size());
@@ -84,6 +90,15 @@ xgrammar::Grammar from_shape(const OutputShape& shape) {
   check_size(shape.text, shape.kind == Kind::regex ? longest_regex : longest_grammar);
   if (shape.kind == Kind::regex) return xgrammar::Grammar::FromRegex(shape.text);
   return xgrammar::Grammar::FromEBNF(std::string(without_byte_order_mark(shape.text)));
+}
+
+// Returns whether any token is allowed.
+bool fill(xgrammar::GrammarMatcher& matcher, std::span<uint32_t> mask) {
+  int64_t words = std::ssize(mask);
+  DLTensor tensor{
+      .data = mask.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
+  matcher.FillNextTokenBitmask(&tensor);
+  return std::ranges::any_of(mask, std::identity());
 }
 
 void allow(std::span<uint32_t> mask, Token token) { mask[token / 32] |= 1U << (token % 32); }
@@ -105,8 +120,8 @@ struct GrammarCompiler::Implementation {
   }
 
   std::shared_ptr<Grammar> make(const OutputShape& shape, const std::string& calls) {
-    auto grammar = std::make_shared<Grammar>();
-    grammar->logit_count = logit_count;
+    auto grammar = std::make_shared<Grammar>(
+        Grammar{.logit_count = logit_count, .tokenizer = &tokenizer, .stop_tokens = stop_tokens});
     for (const char* newlines : {"\n", "\n\n"}) {
       if (const std::vector<Token> tokens = tokenizer.encode(newlines); tokens.size() == 1)
         grammar->padding.push_back(tokens[0]);
@@ -115,6 +130,8 @@ struct GrammarCompiler::Implementation {
     if (shape.kind != Kind::any) options.push_back(from_shape(shape));
     if (!calls.empty()) options.push_back(xgrammar::Grammar::FromEBNF(calls));
     grammar->compiled = compiler().CompileGrammar(options.size() == 1 ? options[0] : xgrammar::Grammar::Union(options));
+    xgrammar::GrammarMatcher matcher(*grammar->compiled);
+    if (std::vector<uint32_t> mask(divide_up(logit_count, 32)); !fill(matcher, mask)) fail("no text matches it");
     return grammar;
   }
 
@@ -184,9 +201,8 @@ class Constraint::Implementation {
     } else if (newlines <= std::min<ptrdiff_t>(place.padding_left, std::ssize(grammar_->padding))) {
       next.padding_left = place.padding_left - static_cast<int>(newlines);
     } else if (matcher_) {
-      if (token < 0 || token >= grammar_->logit_count || matcher_->IsTerminated() || !matcher_->AcceptToken(token))
-        return false;
-      next.matched = true;
+      next.matched = match(token);
+      if (!next.matched && !(is_stop(token) && at_dead_end())) return false;
     } else if (token == grammar_->banned) {
       return false;
     }
@@ -208,16 +224,17 @@ class Constraint::Implementation {
   bool fill_mask(std::span<uint32_t> mask) {
     const Place place = places_.back();
     if (place.phase == Phase::thinking || (matcher_ && matcher_->IsTerminated())) return false;
-    int64_t words = mask_words();
+    const int words = mask_words();
     if (std::ssize(mask) < words) fail("a mask needs {} words", words);
     if (!matcher_) {
       std::ranges::fill(mask, ~0U);
       mask[grammar_->banned / 32] ^= 1U << (grammar_->banned % 32);
       return true;
     }
-    DLTensor tensor{
-        .data = mask.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
-    matcher_->FillNextTokenBitmask(&tensor);
+    // A grammar may lead where nothing can follow. Then the reply can only end.
+    if (!fill(*matcher_, mask.first(words))) {
+      for (const Token token : grammar_->stop_tokens) allow(mask, token);
+    }
     if (place.phase == Phase::undecided) allow(mask, think_open_);
     for (int index = 0; index < std::min<ptrdiff_t>(place.padding_left, std::ssize(grammar_->padding)); ++index) {
       allow(mask, grammar_->padding[index]);
@@ -234,6 +251,21 @@ class Constraint::Implementation {
     int padding_left = 0;  // The newlines that may still follow the end of thinking.
     bool matched = false;  // The matcher took this token.
   };
+
+  bool is_stop(Token token) const {
+    return std::ranges::find(grammar_->stop_tokens, token) != grammar_->stop_tokens.end();
+  }
+
+  // XGrammar would print a warning for each token that has no text, and drafts may well be such.
+  bool match(Token token) {
+    const bool has_text = !grammar_->tokenizer->piece(token).empty() && !grammar_->tokenizer->is_special(token);
+    return (has_text || is_stop(token)) && !matcher_->IsTerminated() && matcher_->AcceptToken(token);
+  }
+
+  bool at_dead_end() {
+    std::vector<uint32_t> mask(mask_words());
+    return !matcher_->IsTerminated() && !fill(*matcher_, mask);
+  }
 
   std::shared_ptr<const Grammar> grammar_;
   Token think_open_;

@@ -25,7 +25,7 @@ struct OutputShape {
 class GrammarCompiler {
  public:
   // Masks cover `logit_count` ids. The vocabulary is indexed on first use, or by prepare(). The tokenizer must outlive
-  // this object.
+  // this object and its grammars.
   GrammarCompiler(const Tokenizer& tokenizer, std::vector<Token> stop_tokens, int logit_count);
   GrammarCompiler(const GrammarCompiler&) = delete;
   GrammarCompiler& operator=(const GrammarCompiler&) = delete;
