@@ -23,6 +23,9 @@ exclusively() {
   } 9>"$root/build/lock"
 }
 
+# Runs a command with its output in the file $1, and shows that only if it fails.
+logged() { "${@:2}" >"$1" 2>&1 || { tail -n 40 "$1" && false; }; }
+
 fetch_micromamba() {
   local release=2.9.0-0 hash=366cd9cd8be14df1ab8ed50352a82111082a36686b2d389fdb79a92c3fafb3e3
   local url=https://github.com/mamba-org/micromamba-releases/releases/download/$release/micromamba-linux-64
@@ -42,7 +45,8 @@ run_micromamba() {
     [[ -x $program ]] || fetch_micromamba "$program"
     local -x MAMBA_ROOT_PREFIX=$environments/packages
   fi
-  "$program" "$@" --yes --quiet --override-channels --channel conda-forge --no-deps
+  logged "$root/build/micromamba.log" "$program" "$@" --yes --override-channels --channel conda-forge --no-deps ||
+    die "micromamba could not install the environment"
 }
 
 # An environment has its own path built in, so one that was moved is out of date too.
@@ -53,7 +57,7 @@ is_current() { [[ -L $environments/$1 ]] || cmp --silent <(stamp_of "$2") "$envi
 
 create_environment() {
   is_current "$1" "$1.lock.txt" && return
-  say "installing the $1 environment into $environments/$1"
+  say "installing the $1 environment into $environments/$1, which can take a few minutes"
   rm -rf "${environments:?}/$1"
   # What the old compilers made would look up to date.
   [[ $1 != build ]] || rm -rf "$root"/build/{cpu,cuda,asan,tsan} "$environments"/xgrammar-*
@@ -118,8 +122,7 @@ configure() {
   [[ ! -f $folder/build.ninja ]] || return 0
   say "configuring the $preset build"
   mkdir -p "$folder"
-  if ! in_build_environment cmake -S "$root" "${options[@]}" >"$folder/configure.log" 2>&1; then
-    cat "$folder/configure.log"
+  if ! logged "$folder/configure.log" in_build_environment cmake -S "$root" "${options[@]}"; then
     rm -f "$folder/build.ninja"
     die "configuring failed"
   fi

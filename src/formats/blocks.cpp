@@ -34,11 +34,37 @@ void expand_nibbles(Weights weights, Block nibbles, float scale, const Code& cod
   expand<16>(weights + 16, scale, [&](int index) { return code(nibbles[index] >> 4, index + 16); }, offset);
 }
 
-// The same for a grid entry's bytes, each negated where its bit in `signs` is set.
-template <typename Entry>
-void expand_grid(Weights weights, float scale, Entry entry, int signs) {
-  const auto magnitudes = std::bit_cast<std::array<uint8_t, sizeof entry>>(entry);
-  expand<sizeof entry>(weights, scale, [&](int index) { return magnitudes[index] * (1 - 2 * field(signs, index, 1)); });
+// The same where a nibble is an index into 16 values.
+void expand_lookups(Weights weights, Block nibbles, float scale, const std::array<int8_t, 16>& table) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  const auto packed = load_unaligned<Bytes>(nibbles);
+  const auto values = std::bit_cast<Bytes>(table);
+#ifdef __clang__  // Which lacks GCC's shuffle by run-time indices.
+  const auto look_up = [&](Bytes indices) {
+    for (int index = 0; index < 16; ++index) indices[index] = values[indices[index]];
+    return indices;
+  };
+#else
+  const auto look_up = [&](Bytes indices) { return __builtin_shuffle(values, indices); };
+#endif
+  const auto codes = std::bit_cast<std::array<int8_t, 32>>(std::array{look_up(packed & 15), look_up(packed >> 4)});
+  expand<32>(weights, scale, [&](int index) { return codes[index]; });
+}
+
+// Each bit of an index as the factor 1 or -1.
+constexpr auto sign_factors = [] {
+  std::array<std::array<int8_t, 8>, 256> table{};
+  for (int signs = 0; signs < 256; ++signs) {
+    for (int bit = 0; bit < 8; ++bit) table[signs][bit] = field(signs, bit, 1) == 0 ? 1 : -1;
+  }
+  return table;
+}();
+
+// The same for a grid entry's eight bytes, each negated where its bit in `signs` is set.
+void expand_grid(Weights weights, float scale, uint64_t entry, int signs) {
+  const auto magnitudes = std::bit_cast<std::array<int8_t, 8>>(entry);
+  expand<8>(weights, scale,
+            [&](int index) { return static_cast<int8_t>(magnitudes[index] * sign_factors[signs][index]); });
 }
 
 // Seven stored signs imply an eighth, which makes the number of negative ones even.
@@ -77,18 +103,16 @@ void decode_q8_0(Block block, Weights weights) {
 void decode_mxfp4(Block block, Weights weights) {
   // Half of 2^(exponent - 127), which is subnormal for the first two exponents.
   const auto scale = std::bit_cast<float>(block[0] < 2 ? 0x00200000 << block[0] : (block[0] - 1) << 23);
-  expand_nibbles(weights, block + 1, scale, [](int nibble, int) { return doubled_fp4_values[nibble]; });
+  expand_lookups(weights, block + 1, scale, doubled_fp4_values);
 }
 
-void decode_iq4_nl(Block block, Weights weights) {
-  expand_nibbles(weights, block + 2, half(block, 0), [](int nibble, int) { return iq4_values[nibble]; });
-}
+void decode_iq4_nl(Block block, Weights weights) { expand_lookups(weights, block + 2, half(block, 0), iq4_values); }
 
 void decode_iq4_xs(Block block, Weights weights) {
   for (int group = 0; group < 8; ++group) {
     const int scale = field(word32(block, 4), 4 * group, 4) + 16 * field(word16(block, 2), 2 * group, 2) - 32;
-    expand_nibbles(weights + 32 * group, block + 8 + 16 * group, half(block, 0) * static_cast<float>(scale),
-                   [](int nibble, int) { return iq4_values[nibble]; });
+    expand_lookups(weights + 32 * group, block + 8 + 16 * group, half(block, 0) * static_cast<float>(scale),
+                   iq4_values);
   }
 }
 
@@ -209,20 +233,31 @@ void decode_iq1_m(Block block, Weights weights) {
   }
 }
 
+using RowDecoder = void (*)(Block blocks, Weights weights, size_t weight_count);
+
+template <TensorType type, void (*decode_block)(Block, Weights)>
+[[gnu::flatten]] void decode_run(Block blocks, Weights weights, size_t weight_count) {
+  constexpr BlockGeometry geometry = block_geometry(type);
+  for (size_t index = 0; index < weight_count / geometry.weights; ++index) {
+    decode_block(blocks + index * geometry.bytes, weights + index * geometry.weights);
+  }
+}
+
+// Without FMA, which would round differently.
+template <RowDecoder decode>
+[[gnu::flatten, gnu::target("avx2")]] void with_avx2(Block blocks, Weights weights, size_t weight_count) {
+  decode(blocks, weights, weight_count);
+}
+
 struct BlockType {
   TensorType type;
   std::string_view name;
-  void (*decode)(Block blocks, Weights weights, size_t weight_count);
+  RowDecoder decode, decode_with_avx2;
 };
 
 template <TensorType type, void (*decode_block)(Block, Weights)>
 constexpr BlockType describe(std::string_view name) {
-  return {type, name, [](Block blocks, Weights weights, size_t weight_count) {
-            constexpr BlockGeometry geometry = block_geometry(type);
-            for (size_t index = 0; index < weight_count / geometry.weights; ++index) {
-              decode_block(blocks + index * geometry.bytes, weights + index * geometry.weights);
-            }
-          }};
+  return {type, name, decode_run<type, decode_block>, with_avx2<decode_run<type, decode_block>>};
 }
 
 using enum TensorType;
@@ -257,7 +292,8 @@ constexpr std::array all_types = {
 void decode_blocks(TensorType type, const std::byte* blocks, std::span<float> weights) {
   const auto* found = std::ranges::find(all_types, type, &BlockType::type);
   if (found == all_types.end()) fail("{} weights cannot be decoded row by row", tensor_type_name(type));
-  found->decode(reinterpret_cast<const uint8_t*>(blocks), weights.data(), weights.size());
+  const RowDecoder decode = __builtin_cpu_supports("avx2") ? found->decode_with_avx2 : found->decode;
+  decode(reinterpret_cast<const uint8_t*>(blocks), weights.data(), weights.size());
 }
 
 std::span<const TensorType> block_types() {

@@ -225,6 +225,15 @@ std::string template_text(const Json& root) {
   return "";
 }
 
+SamplingDefaults read_sampling(const Json& root, const char* repetition_key) {
+  return {.temperature = optional<float>(root, "temperature"),
+          .top_p = optional<float>(root, "top_p"),
+          .min_p = optional<float>(root, "min_p"),
+          .repetition_penalty = optional<float>(root, repetition_key),
+          .presence_penalty = optional<float>(root, "presence_penalty"),
+          .top_k = optional<int>(root, "top_k")};
+}
+
 }  // namespace
 
 FolderConfig read_folder_config(const MappedFile& file) { return read_json(file, read_config); }
@@ -262,16 +271,33 @@ TextAssets read_folder_text_assets(const fs::path& folder, const FolderConfig& c
 
   read_json_if_present(folder / "generation_config.json", [&](const Json& root) {
     add_stop_tokens(root, assets.stop_tokens);
-    assets.sampling = {.temperature = optional<float>(root, "temperature"),
-                       .top_p = optional<float>(root, "top_p"),
-                       .min_p = optional<float>(root, "min_p"),
-                       .repetition_penalty = optional<float>(root, "repetition_penalty"),
-                       .presence_penalty = optional<float>(root, "presence_penalty"),
-                       .top_k = optional<int>(root, "top_k")};
+    assets.sampling = read_sampling(root, "repetition_penalty");
   });
   assets.stop_tokens.insert(assets.stop_tokens.end(), config.stop_tokens.begin(), config.stop_tokens.end());
   complete_stop_tokens(assets);
   return assets;
+}
+
+std::optional<OllamaManifest> read_ollama_manifest(const fs::path& path) {
+  const fs::path tag = fs::absolute(path).lexically_normal();
+  const fs::path manifests = tag.parent_path().parent_path().parent_path().parent_path();
+  if (manifests.filename() != "manifests" || tag.extension() == ".gguf") return std::nullopt;
+  return read_json(MappedFile(path), [&](const Json& root) {
+    OllamaManifest manifest{.name = tag.parent_path().filename().string() + ":" + tag.filename().string()};
+    for (const Json& layer : member(root, "layers")) {
+      auto digest = required<std::string>(layer, "digest");
+      std::ranges::replace(digest, ':', '-');
+      const fs::path blob = manifests.parent_path() / "blobs" / fs::path(digest).filename();
+      const auto type = required<std::string>(layer, "mediaType");
+      if (type == "application/vnd.ollama.image.model") manifest.model = blob;
+      if (type == "application/vnd.ollama.image.params") {
+        manifest.sampling =
+            read_json(MappedFile(blob), [](const Json& values) { return read_sampling(values, "repeat_penalty"); });
+      }
+    }
+    if (manifest.model.empty()) fail("this Ollama model is not stored as GGUF");
+    return manifest;
+  });
 }
 
 }  // namespace pergola

@@ -5,7 +5,7 @@
 #include "core/mapped_file.h"
 #include "formats/checkpoint.h"
 
-// The JSON files of a Hugging Face folder.
+// The JSON files of a Hugging Face folder, and Ollama's.
 namespace pergola {
 
 struct FolderConfig {
@@ -18,5 +18,14 @@ struct FolderConfig {
 FolderConfig read_folder_config(const MappedFile& file);
 
 TextAssets read_folder_text_assets(const std::filesystem::path& folder, const FolderConfig& config);
+
+struct OllamaManifest {
+  std::filesystem::path model;  // The GGUF blob.
+  std::string name;
+  std::optional<SamplingDefaults> sampling;
+};
+
+// Reads models/manifests/HOST/OWNER/MODEL/TAG; empty if the file does not lie in such a place.
+std::optional<OllamaManifest> read_ollama_manifest(const std::filesystem::path& path);
 
 }  // namespace pergola

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "formats/blocks.h"
+#include "formats/folder_json.h"
 #include "formats/gguf_file.h"
 #include "formats/names.h"
 #include "formats/stored_checkpoint.h"
@@ -89,10 +90,10 @@ Vocabulary read_vocabulary(const GgufFile& file, const ModelConfig& config) {
 
 class GgufCheckpoint : public StoredCheckpoint {
  public:
-  explicit GgufCheckpoint(const fs::path& path) {
-    open_parts(path);
+  explicit GgufCheckpoint(const fs::path& path) : manifest_(read_ollama_manifest(path)) {
+    open_parts(manifest_ ? manifest_->model : path);
     read_config();
-    name_ = model_file_stem(path);
+    name_ = manifest_ ? manifest_->name : model_file_stem(path);
     if (name_.starts_with("sha256-")) name_ = header().string("general.name").value_or(name_.substr(0, 19));
 
     const std::string mtp_block = fmt::format("blk.{}.", config_.layers.size());
@@ -128,6 +129,7 @@ class GgufCheckpoint : public StoredCheckpoint {
                          .min_p = file.number("general.sampling.min_p"),
                          .repetition_penalty = file.number("general.sampling.penalty_repeat"),
                          .top_k = file.integer("general.sampling.top_k")};
+      if (manifest_ && manifest_->sampling) assets.sampling = *manifest_->sampling;
       return assets;
     });
   }
@@ -274,6 +276,7 @@ class GgufCheckpoint : public StoredCheckpoint {
     tensors_.emplace(spec.name(), stored);
   }
 
+  std::optional<OllamaManifest> manifest_;
   std::deque<GgufFile> files_;
   std::unordered_map<std::string_view, const GgufTensor*> index_;
 };

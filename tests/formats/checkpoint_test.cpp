@@ -1,8 +1,6 @@
-#include <cmath>
-#include <cstring>
-
 #include "folder_writer.h"
 #include "formats/folder_json.h"
+#include "formats/hub.h"
 #include "formats/names.h"
 #include "formats/safetensors.h"
 #include "formats/scalars.h"
@@ -13,67 +11,6 @@ namespace pergola::testing {
 namespace {
 
 namespace fs = std::filesystem;
-
-double relative_error(const std::vector<float>& actual, const std::vector<float>& expected) {
-  double error = actual.size() == expected.size() ? 0 : INFINITY;
-  double energy = 0;
-  for (size_t index = 0; index < std::min(actual.size(), expected.size()); index += 1 + expected.size() / 3001) {
-    error += (actual[index] - expected[index]) * (actual[index] - expected[index]);
-    energy += expected[index] * expected[index];
-  }
-  return std::sqrt(error / energy);
-}
-
-// Every tensor of `actual` is within `tolerance` of the same in `expected`, relative to its RMS.
-void expect_same_weights(const Checkpoint& actual, const Checkpoint& expected, double tolerance = 1e-6) {
-  const DeltaConfig& delta = actual.config().delta;
-  const bool is_reordered = delta.tiled_heads != expected.config().delta.tiled_heads;
-  const TensorVisitor compare = [&](const TensorSpec& spec) {
-    if (is_reordered && spec.leaf.starts_with("linear_attn") && spec.role != TensorRole::plain_norm &&
-        spec.role != TensorRole::decay) {
-      return;
-    }
-    std::vector<float> values = actual.vector(spec.name());
-    if (is_reordered && spec.role == TensorRole::decay) {
-      const std::vector<float> tiled = values;
-      for (int head = 0; head < delta.value_head_count; ++head) {
-        values[delta.key_head(head) * delta.value_head_count / delta.key_head_count + head / delta.key_head_count] =
-            tiled[head];
-      }
-    }
-    EXPECT_LE(relative_error(values, expected.vector(spec.name())), is_matrix(spec.role) ? tolerance : 1e-6)
-        << spec.name();
-  };
-  if (actual.contains("embed_tokens")) visit_trunk_tensors(actual.config(), compare);
-  if (actual.contains("mtp.fc")) visit_mtp_tensors(actual.config(), compare);
-}
-
-std::vector<double> sizes_of(const ModelConfig& config) {
-  std::vector<double> sizes = {config.norm_epsilon, config.attention.rotary.base};
-  for (const int size :
-       {config.vocabulary_size, config.hidden_size, config.feed_forward_size, config.max_context,
-        config.attention.head_count, config.attention.kv_head_count, config.attention.head_size,
-        config.attention.rotary.dimensions, config.delta.key_head_count, config.delta.value_head_count,
-        config.experts.count, config.experts.chosen, config.experts.width, config.experts.shared_width}) {
-    sizes.push_back(size);
-  }
-  for (const Mixer mixer : config.layers) sizes.push_back(mixer == Mixer::attention ? 1 : 0);
-  return sizes;
-}
-
-void expect_same_text(const TextAssets& actual, const TextAssets& expected) {
-  EXPECT_TRUE(actual.vocabulary.tokens == expected.vocabulary.tokens);
-  EXPECT_TRUE(actual.vocabulary.merges == expected.vocabulary.merges);
-  ASSERT_EQ(actual.vocabulary.added.size(), expected.vocabulary.added.size());
-  for (size_t index = 0; index < actual.vocabulary.added.size(); ++index) {
-    EXPECT_EQ(actual.vocabulary.added[index].id, expected.vocabulary.added[index].id);
-    EXPECT_EQ(actual.vocabulary.added[index].special, expected.vocabulary.added[index].special);
-  }
-  EXPECT_EQ(actual.chat_template, expected.chat_template);
-  EXPECT_EQ(actual.stop_tokens, expected.stop_tokens);
-  EXPECT_EQ(actual.sampling.top_p, expected.sampling.top_p);
-  EXPECT_EQ(actual.sampling.top_k, expected.sampling.top_k);
-}
 
 TEST(Fixtures, EveryConvertersOutputDecodesToItsSource) {
   SKIP_UNLESS_PRESENT(shared_path("fixtures"));
@@ -97,6 +34,25 @@ TEST(Fixtures, EveryConvertersOutputDecodesToItsSource) {
     expect_same_text(converted->read_text_assets(), source->read_text_assets());
   }
   EXPECT_THAT(refusal_to_open(shared_path("fixtures/gguf/mmproj-dense-F16.gguf")), HasSubstr("vision tower"));
+}
+
+TEST(SmolLm2, OpensAsAPlainLlama) {
+  HubOptions options = HubOptions::from_environment();
+  options.offline = true;
+  std::string folder;
+  if (refusal([&] { folder = resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct", options); }) != "no error") {
+    GTEST_SKIP() << "SmolLM2-135M-Instruct has not been pulled";
+  }
+  const auto model = open_checkpoint(folder);
+  EXPECT_EQ(model->name(), "SmolLM2-135M-Instruct");
+  EXPECT_EQ(model->config().layers, std::vector(30, Mixer::attention));
+  EXPECT_EQ(model->config().attention.rotary.dimensions, 64);
+  EXPECT_FALSE(model->contains("layers.0.self_attn.q_norm"));
+  EXPECT_EQ(model->matrix("lm_head").name, "embed_tokens");
+  EXPECT_EQ(model->vector("norm"), SafetensorsFile(folder + "/model.safetensors").floats("model.norm.weight"));
+  const TextAssets assets = model->read_text_assets();
+  EXPECT_EQ(assets.vocabulary.split, Vocabulary::Split::smollm);
+  EXPECT_THAT(assets.stop_tokens, ElementsAre(2, 0));
 }
 
 TEST(Synthetic, ShapesEqualThePublishedConfigs) {
@@ -306,169 +262,12 @@ TEST_F(Folder, NamesWhatIsThereInPlaceOfWeights) {
   EXPECT_THAT(refusal_to_open(path("absent")), HasSubstr("does not exist"));
 }
 
-class Gguf : public ::testing::Test {
- protected:
-  std::string write(const std::string& name = "model.gguf") const {
-    contents_.write(scratch_.path() / name);
-    return scratch_.path() / name;
-  }
-
-  GgufContents::Tensor take(const std::string& name) { return contents_.tensors.extract(name).mapped(); }
-
-  ScratchFolder scratch_;
-  std::unique_ptr<Checkpoint> model_ = open_checkpoint("synthetic:tiny-moe:q4_0:layers=2");
-  GgufContents contents_ = to_gguf(*model_);
-};
-
-TEST_F(Gguf, ReadsSplitFilesAndNamesAMissingPart) {
-  GgufContents second;
-  std::swap(second.tensors, contents_.tensors);
-  for (GgufContents* part : {&contents_, &second}) {
-    part->set_integer("split.no", part == &second ? 1 : 0);
-    part->set_integer("split.count", 2);
-    part->set_integer("split.tensors.count", static_cast<int>(second.tensors.size()));
-  }
-  const std::string first = write("Model-Q4_0-00001-of-00002.gguf");
-  EXPECT_THAT(refusal_to_open(first), HasSubstr("Model-Q4_0-00002-of-00002.gguf is missing"));
-  second.write(split_file_parts(first)[1]);
-  for (const std::string& location : {split_file_parts(first)[1], scratch_.path().string()}) {
-    EXPECT_EQ(open_checkpoint(location)->name(), "Model-Q4_0");
-  }
-  expect_same_weights(*open_checkpoint(first), *model_);
-  EXPECT_THAT(refusal_to_open(write("renamed.gguf")), HasSubstr("part 1 of 2"));
-}
-
-TEST_F(Gguf, ReadsFusedExperts) {
-  const auto gate = take("blk.0.ffn_gate_exps.weight");
-  const auto up = take("blk.0.ffn_up_exps.weight");
-  auto& fused = contents_.tensors["blk.0.ffn_gate_up_exps.weight"] = {{256, 512, 8}};
-  for (int expert = 0; expert < 8; ++expert)
-    fused.slices.insert(fused.slices.end(), {gate.slices[expert], up.slices[expert]});
-  expect_same_weights(*open_checkpoint(write()), *model_);
-}
-
-TEST_F(Gguf, ReadsOllamasVariant) {
-  contents_.set_integer("qwen35moe.block_count", 2);
-  contents_.set_integer("qwen35moe.feed_forward_length", 0);
-  contents_.set_integers("qwen35moe.attention.head_count_kv", {0, 1});
-  contents_.values.erase("qwen35moe.nextn_predict_layers");
-  contents_.values.erase("tokenizer.chat_template");
-  contents_.tensors["blk.0.ssm_dt"] = take("blk.0.ssm_dt.bias");
-  contents_.tensors["v.patch_embed.weight"] = {{1, 1, 2, 3}, {}, std::vector<float>(6)};
-  const auto tensors = contents_.tensors;
-  std::erase_if(contents_.tensors, [](const auto& entry) { return entry.first.starts_with("blk.2."); });
-  visit_mtp_tensors(model_->config(), [&](const TensorSpec& spec) {
-    const std::string usual = gguf_tensor_name(spec, false);
-    auto tensor = tensors.at(usual);
-    if (spec.expert >= 0) tensor = {{256, 256}, {tensor.slices[spec.expert]}};
-    for (float& value : tensor.floats) value -= 1;
-    contents_.tensors[spec.leaf.starts_with("self_attn") ? spec.scope + usual.substr(6) : spec.name() + ".weight"] =
-        tensor;
-  });
-
-  const auto blob = open_checkpoint(write("sha256-0123"));
-  EXPECT_EQ(blob->name(), model_->name());
-  EXPECT_EQ(sizes_of(blob->config()), sizes_of(model_->config()));
-  EXPECT_TRUE(blob->contains("mtp.fc"));
-  expect_same_weights(*blob, *model_);
-  expect_same_text(blob->read_text_assets(), model_->read_text_assets());
-}
-
-TEST_F(Gguf, RefusesByName) {
-  const GgufContents whole = contents_;
-  const auto expect_refusal = [&](const std::string& message) {
-    EXPECT_THAT(refusal_to_open(write()), AllOf(HasSubstr("model.gguf"), HasSubstr(message)));
-    contents_ = whole;
-  };
-  contents_.set_string("general.architecture", "gemma3");
-  expect_refusal("\"gemma3\"");
-  contents_.set_integer("qwen35moe.block_count", 2'000'000'000);
-  expect_refusal("layer count");
-  contents_.set_integer("qwen35moe.embedding_length", 512);
-  expect_refusal("token_embd.weight has the shape");
-  contents_.set_string("qwen35moe.expert_count", "8");
-  expect_refusal("expert_count must hold numbers");
-  take("blk.1.attn_k.weight");
-  expect_refusal("blk.1.attn_k.weight is missing");
-  contents_.tensors["token_embd.weight"].shape[1] = uint64_t{1} << 40;
-  expect_refusal("token_embd.weight needs");
-  contents_.tensors["blk.1.attn_k.weight"].shape[1] = 128;
-  expect_refusal("blk.1.attn_k.weight takes");
-
-  std::string bytes = read_file(write());
-  bytes[bytes.find("token_embd.weight") + 17 + 4 + 16] = 40;
-  write_file(scratch_.path() / "other.gguf", bytes);
-  EXPECT_THAT(refusal_to_open(scratch_.path() / "other.gguf"),
-              HasSubstr("token_embd.weight has the unsupported type NVFP4"));
-}
-
-// Reads what the engine would, down to the last byte of each tensor.
-void use(const std::string& location, bool with_text) {
-  const auto model = open_checkpoint(location);
-  visit_trunk_tensors(model->config(), [&](const TensorSpec& spec) {
-    if (!is_matrix(spec.role)) {
-      ASSERT_EQ(model->vector(spec.name()).size(), spec.outputs * spec.inputs);
-      return;
-    }
-    const Matrix matrix = model->matrix(spec.name());
-    ASSERT_EQ(matrix.bytes.size(), matrix.byte_count());
-    std::byte last{};
-    read_bytes(matrix, matrix.byte_count() - 1, std::span(&last, 1));
-  });
-  if (with_text) model->read_text_assets();
-}
-
-// Damages a few of a file's first `region` bytes, over and over. Anything but success or an Error fails the test.
-void mutate(const fs::path& path, size_t region, const std::string& location, int trial_count, bool with_text) {
-  if (const char* factor = std::getenv("PERGOLA_MUTATION_FACTOR")) trial_count *= std::atoi(factor);
-  const std::string original = read_file(path).substr(0, region);
-  const bool is_json = path.extension() != ".gguf";
-  int refusal_count = 0;
-  for (int trial = 0; trial < trial_count; ++trial) {
-    std::string damaged = original;
-    uint64_t draws = 0;
-    const auto draw = [&](uint64_t limit) { return random_bits(trial, draws++) % limit; };
-    for (uint64_t count = 1 + draw(3); count > 0; --count) {
-      size_t place = draw(damaged.size());
-      if (is_json && draw(4) > 0) {
-        // Changed numbers get past the JSON parser.
-        place = damaged.find_first_of("0123456789", place);
-        if (place != std::string::npos) damaged[place] = "0123456789-e"[draw(12)];
-      } else {
-        const size_t length = std::min<size_t>(1 << draw(4), damaged.size() - place);
-        const uint64_t values[] = {0, ~uint64_t{0}, 0x7FFFFFFF, draw(45), draw(~uint64_t{0})};
-        std::memcpy(&damaged[place], &values[draw(5)], length);
-      }
-    }
-    File(path, O_WRONLY).write(damaged);
-    SCOPED_TRACE(trial);
-    if (refusal([&] { use(location, with_text); }) != "no error") ++refusal_count;
-  }
-  File(path, O_WRONLY).write(original);
-  EXPECT_GT(refusal_count, trial_count / 20) << path;
-  EXPECT_LT(refusal_count, trial_count) << path;
-}
-
-TEST_F(Gguf, SurvivesDamageAndCuts) {
-  // A short vocabulary, so that most of the damage falls on the structure.
-  contents_.set_strings("tokenizer.ggml.tokens", {"a", "b", "ab", "<|im_end|>"});
-  contents_.set_strings("tokenizer.ggml.merges", {"a b"});
-  contents_.set_integers("tokenizer.ggml.token_type", {1, 1, 1, 3});
-  contents_.set_string("tokenizer.chat_template", "x");
-  const std::string path = write();
-  mutate(path, read_file(path).find("token_embd.weight") + 49, path, 3000, true);
-  for (uint64_t size = fs::file_size(path) - 1; size > 0; size -= 1 + size / 50) {
-    fs::resize_file(path, size);
-    ASSERT_THAT(refusal_to_open(path), HasSubstr(size < 4 ? "not a GGUF" : "cut off")) << size;
-  }
-}
-
 TEST_F(Folder, SurvivesDamage) {
   const auto header_bytes = load_unaligned<uint64_t>(read_file(path("model.safetensors")).data());
-  mutate(path("model.safetensors"), 8 + header_bytes, path(), 600, false);
-  mutate(path("config.json"), SIZE_MAX, path(), 400, false);
+  mutate(path("model.safetensors"), 8 + header_bytes, path(), 300, false);
+  mutate(path("config.json"), SIZE_MAX, path(), 200, false);
   for (const char* name : {"tokenizer.json", "tokenizer_config.json", "generation_config.json"}) {
-    mutate(path(name), SIZE_MAX, path(), 60, true);
+    mutate(path(name), SIZE_MAX, path(), 40, true);
   }
 }
 

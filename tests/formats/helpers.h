@@ -36,4 +36,16 @@ inline std::string refusal_to_open(const std::string& location) {
   return refusal([&] { open_checkpoint(location)->read_text_assets(); });
 }
 
+// Every tensor of `actual` is within `tolerance` of the same in `expected`, relative to its RMS.
+void expect_same_weights(const Checkpoint& actual, const Checkpoint& expected, double tolerance = 1e-6);
+void expect_same_text(const TextAssets& actual, const TextAssets& expected);
+
+// A config's numbers, for comparing.
+std::vector<double> sizes_of(const ModelConfig& config);
+
+// Damages a few of a file's first `region` bytes, over and over. Anything but success or an Error fails the test.
+// PERGOLA_MUTATION_FACTOR multiplies the number of trials.
+void mutate(const std::filesystem::path& path, size_t region, const std::string& location, int trial_count,
+            bool with_text);
+
 }  // namespace pergola::testing
