@@ -16,6 +16,10 @@ foreach(layer core formats text backend model engine server convert lab cli)
   add_subdirectory(src/${layer})
 endforeach()
 
+if(TARGET pergola)
+  include(cmake/install.cmake)
+endif()
+
 if(PERGOLA_TESTS)
   enable_testing()
   add_subdirectory(tools)

@@ -24,6 +24,8 @@ float half(Block block, int offset) { return widen_f16(word16(block, offset)); }
 // Sets `count` weights to scale * code(index) + offset.
 template <int count, typename Code>
 void expand(Weights weights, float scale, const Code& code, float offset = -0.0F) {
+  // Unrolled first, the loop would not vectorise.
+#pragma GCC unroll 1
   for (int index = 0; index < count; ++index) weights[index] = scale * static_cast<float>(code(index)) + offset;
 }
 
