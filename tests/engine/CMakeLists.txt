@@ -1,0 +1,5 @@
+add_library(pergola_engine_support STATIC support/test_engine.cpp)
+target_link_libraries(pergola_engine_support PUBLIC pergola_engine pergola_text pergola_model_support)
+target_compile_options(pergola_engine_support PRIVATE -O0)
+
+pergola_tests(engine pergola_engine_support)

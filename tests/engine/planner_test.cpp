@@ -1,0 +1,127 @@
+#include <gmock/gmock.h>
+
+#include "core/error.h"
+#include "engine/plan.h"
+
+namespace pergola::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+constexpr size_t gibibyte = size_t{1} << 30;
+
+// Without a GPU or any weights: the cards are only planned for.
+Plan plan_for(const std::string& model, const std::string& devices, EngineOptions options = {}) {
+  options.devices = parse_devices(devices);
+  std::vector<DeviceProfile> profiles = probe_devices(options);
+  for (DeviceProfile& profile : profiles) {
+    if (profile.kind == DeviceKind::cpu) profile.memory_bytes = 48 * gibibyte;
+  }
+  const ModelFiles files = open_model_files("synthetic:" + model);
+  Plan plan = make_plan(files, profiles, options);
+  int layers = 0;
+  for (const StagePlan& stage : plan.stages) {
+    EXPECT_LE(stage.total_bytes(), stage.device.memory_bytes);
+    EXPECT_EQ(stage.first_layer, layers);
+    layers += stage.layer_count;
+  }
+  EXPECT_EQ(layers, files.trunk->config().layers.size());
+  EXPECT_GT(plan.page_count * page_tokens, plan.context);
+  return plan;
+}
+
+TEST(Planner, CountsTheCacheAndTheStateAsTheArchitectureSays) {
+  const Plan plan = plan_for("27b:exl3-4.0", "h100", {.context = 65536, .slot_count = 1, .kv_format = KvFormat()});
+  const size_t tokens = size_t{65536} + page_tokens;
+  EXPECT_EQ(plan.stages.at(0).cache_bytes, tokens * 64 * 1024);
+  EXPECT_GT(plan.stages.at(0).state_bytes, (1 + plan.snapshot_count) * (size_t{144} << 20));
+}
+
+TEST(Planner, SmallCardsHoldLongContexts) {
+  EXPECT_GE(plan_for("9b:exl3-4.0", "rtx3060=8G").context, 131072);
+  EXPECT_LE(plan_for("9b:exl3-4.0", "h100", {.context = 8192}).stages.at(0).total_bytes(), 5.5 * gibibyte);
+
+  EngineOptions options{.kv_format = KvFormat{6, 4}};
+  const Plan drafting = plan_for("27b:exl3-3.5", "rtx5060ti=15G", options);
+  EXPECT_TRUE(drafting.mtp);
+  EXPECT_GE(drafting.context, 131072);
+  options.context = 100000;
+  EXPECT_EQ(plan_for("27b:exl3-3.5", "rtx4060=7.5G,rtx4060=7.5G", options).stages.size(), 2U);
+  options = {.kv_format = KvFormat{6, 4}, .speculation = Speculation::off};
+  EXPECT_GE(drafting.context, 0.85 * plan_for("27b:exl3-3.5", "rtx5060ti=15G", options).context);
+}
+
+TEST(Planner, ALargeCardGetsEverything) {
+  const Plan plan = plan_for("27b:q4_k_m", "h100");
+  EXPECT_EQ(plan.context, 262144);
+  EXPECT_EQ(plan.prefill_rows, 4096);
+  EXPECT_EQ(plan.slot_count, 8);
+  EXPECT_THAT(describe(plan), AllOf(HasSubstr("h100"), HasSubstr("262144 tokens")));
+}
+
+TEST(Planner, PrefersTheFasterCard) {
+  const Plan alone = plan_for("9b:exl3-4.0", "rtx3060,rtx4090");
+  ASSERT_EQ(alone.stages.size(), 1U);
+  EXPECT_EQ(alone.stages[0].device.name, "rtx4090");
+
+  const Plan both = plan_for("27b:q4_k_m", "rtx5060ti,rtx3060");
+  ASSERT_EQ(both.stages.size(), 2U);
+  EXPECT_EQ(both.stages[1].device.name, "rtx5060ti");
+  // More than its share by memory.
+  EXPECT_GT(both.stages[1].total_bytes(), both.stages[0].total_bytes() * 16.0 / 12);
+}
+
+TEST(Planner, OffloadsOnlyWhatItMust) {
+  EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,cpu").stages.size(), 1U);
+  const Plan plan = plan_for("27b:q4_k_m", "rtx3060,cpu");
+  ASSERT_EQ(plan.stages.size(), 2U);
+  EXPECT_EQ(plan.stages[0].device.kind, DeviceKind::cpu);
+  EXPECT_GT(plan.stages[1].total_bytes(), 0.95 * plan.stages[1].device.memory_bytes);
+}
+
+TEST(Planner, ObeysSharesAndGpuLayers) {
+  EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,rtx4090", {.layer_shares = {3, 1}}).stages.at(0).layer_count, 24);
+  EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,rtx4090", {.layer_shares = {1, 0}}).stages.size(), 1U);
+  EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,cpu", {.gpu_layers = 20}).stages.at(1).layer_count, 20);
+  EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,cpu", {.gpu_layers = 99}).stages.size(), 1U);
+  EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,cpu", {.gpu_layers = 0}).stages.at(0).device.kind, DeviceKind::cpu);
+  EXPECT_EQ(plan_for("9b:q4_k_m", "cpu,cpu").stages.size(), 2U);
+  EXPECT_THAT([] { plan_for("9b:q4_k_m", "rtx3060", {.layer_shares = {1, 1}}); },
+              ThrowsMessage<Error>(HasSubstr("-ts")));
+}
+
+TEST(Planner, SaysWhatWouldFit) {
+  std::string message;
+  try {
+    plan_for("27b:exl3-3.5", "rtx5060ti", {.context = 262144});
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  ASSERT_THAT(message, AllOf(HasSubstr("\n  -c "), HasSubstr("--kv 6,4")));
+  const int advised = std::stoi(message.substr(message.find("\n  -c ") + 6));
+  EXPECT_EQ(plan_for("27b:exl3-3.5", "rtx5060ti", {.context = advised}).context, advised);
+  EXPECT_THROW(plan_for("27b:exl3-3.5", "rtx5060ti", {.context = advised + page_tokens}), Error);
+  EXPECT_THAT([] { plan_for("27b:q4_k_m", "rtx4060"); }, ThrowsMessage<Error>(HasSubstr("fewer bits")));
+}
+
+TEST(EngineOptions, ParsesWhatUsersType) {
+  const std::vector<DeviceChoice> devices = parse_devices("CUDA:1=7.5G, cuda0 ,cpu=512MiB,RTX 4070 Ti");
+  ASSERT_EQ(devices.size(), 4U);
+  EXPECT_EQ(devices[0].index, 1);
+  EXPECT_EQ(devices[0].cap_bytes, 7.5 * gibibyte);
+  EXPECT_EQ(devices[1].kind, DeviceKind::cuda);
+  EXPECT_EQ(devices[2].cap_bytes, gibibyte / 2);
+  EXPECT_EQ(devices[3].card, "rtx4070ti");
+  for (const char* type : {"f16", "8", "6,4", "f16,2"}) EXPECT_EQ(to_string(parse_kv_format(type)), type);
+
+  for (const char* bad : {"cuda:", "cuda:-1", "cuda:0=8", "cuda:0=0", "cpu,", "vulkan", "rtx306"})
+    EXPECT_THROW(parse_devices(bad), Error) << bad;
+  for (const char* bad : {"", "9", "1", "6,", "6,4,2", "8x"}) EXPECT_THROW(parse_kv_format(bad), Error) << bad;
+  for (const char* bad : {"", "G", "-1G", "nanG", "1X", "1e30G"}) EXPECT_THROW(parse_bytes(bad), Error) << bad;
+  EXPECT_THROW(parse_speculation("on"), Error);
+}
+
+}  // namespace
+}  // namespace pergola::testing

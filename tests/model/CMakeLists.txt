@@ -1,0 +1,5 @@
+add_library(pergola_model_support STATIC support/probe.cpp support/references.cpp)
+target_link_libraries(pergola_model_support PUBLIC pergola_model pergola_test_support PRIVATE nlohmann_json::nlohmann_json)
+target_compile_options(pergola_model_support PRIVATE -O1)
+
+pergola_tests(model pergola_model_support)

@@ -1,0 +1,170 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "backend/harness.h"
+#include "core/error.h"
+#include "model/support/probe.h"
+#include "model/support/references.h"
+#include "support/paths.h"
+
+namespace pergola::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+constexpr double unquantized_bound = 1e-4;
+constexpr double quantized_bound = 1e-3;
+
+std::string fixture(const std::string& name) { return shared_path("fixtures/" + name); }
+
+std::vector<Token> arbitrary_tokens(int count, int vocabulary_size) {
+  std::vector<Token> tokens;
+  for (int index = 0; index < count; ++index)
+    tokens.push_back(static_cast<Token>(random_bits(7, index) % vocabulary_size));
+  return tokens;
+}
+
+// The figures go into the report of --gtest_output.
+void expect_close(const std::string& label, std::span<const float> expected, std::span<const float> actual, int width,
+                  double bound) {
+  const double divergence = mean_divergence(expected, actual, width);
+  ::testing::Test::RecordProperty(label, ::testing::PrintToString(divergence));
+  EXPECT_LT(divergence, bound) << label;
+}
+
+class ModelTest : public BackendTest {
+ protected:
+  static void check_fixture(const std::string& name, double bound, std::vector<DeviceKind> devices = {kind()}) {
+    SKIP_UNLESS_PRESENT(fixture(name));
+    const std::string stem = name.ends_with(".gguf") ? std::filesystem::path(name).stem().string() : name;
+    const std::vector<float> expected = expected_floats(stem, "logits");
+    const std::vector<Token> tokens = passage_tokens();
+    Probe probe(fixture(name), {.devices = std::move(devices)});
+    EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
+    expect_close(stem + "-prefill", expected, probe.by_prefill(tokens, 300), probe.width(), bound);
+    expect_close(stem + "-steps", expected, probe.by_steps(tokens, 1), probe.width(), bound);
+  }
+
+  // Random weights give flat logits, whose divergence would hide much, so the logits themselves are compared.
+  static void check_against_cpu(const std::string& location) {
+    if (!on_gpu()) GTEST_SKIP() << "the CPU is the reference";
+    const std::vector<Token> tokens = arbitrary_tokens(160, 248000);
+    Probe reference(location, {.devices = {DeviceKind::cpu}});
+    Probe probe(location, {.devices = {kind()}});
+    EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
+    const auto expect_alike = [](const char* label, std::span<const float> expected, std::span<const float> actual) {
+      double error = 0;
+      double power = 0;
+      for (size_t index = 0; index < actual.size(); index += 7) {
+        error += std::pow(expected[index] - actual[index], 2);
+        power += std::pow(expected[index], 2);
+      }
+      RecordProperty(label, ::testing::PrintToString(std::sqrt(error / power)));
+      EXPECT_LT(std::sqrt(error / power), 0.05) << label;
+    };
+    const std::vector<float> expected = reference.by_prefill(tokens, 160);
+    expect_alike("prefill", expected, probe.by_prefill(tokens, 160));
+    expect_alike("steps", expected, probe.by_steps(std::span(tokens).first(24), 1));
+    expect_alike("trees", expected, probe.by_steps(tokens, 8));
+    const std::span few = std::span(tokens).first(33);
+    expect_alike("drafts", reference.by_draft_head(few), probe.by_draft_head(few));
+  }
+};
+
+TEST_P(ModelTest, DenseBf16) { check_fixture("dense-bf16", unquantized_bound); }
+TEST_P(ModelTest, DenseExl3) { check_fixture("dense-exl3-4.0-mul1", quantized_bound); }
+TEST_P(ModelTest, DenseExl3LowRate) { check_fixture("dense-exl3-2.5-mul1", quantized_bound); }
+TEST_P(ModelTest, DenseExl3Mcg) { check_fixture("dense-exl3-3.5-mcg", quantized_bound); }
+TEST_P(ModelTest, DenseExl3HalfRate) { check_fixture("dense-exl3-3.5-half", quantized_bound); }
+TEST_P(ModelTest, DenseGguf) { check_fixture("gguf/dense-Q4_K_M.gguf", quantized_bound); }
+TEST_P(ModelTest, DenseGgufEveryType) { check_fixture("gguf/dense-every-type.gguf", quantized_bound); }
+TEST_P(ModelTest, MixtureBf16) { check_fixture("moe-bf16", unquantized_bound); }
+TEST_P(ModelTest, MixtureExl3) { check_fixture("moe-exl3-4.0-mul1", quantized_bound); }
+TEST_P(ModelTest, MixtureGguf) { check_fixture("gguf/moe-IQ4_XS.gguf", quantized_bound); }
+
+TEST_P(ModelTest, SplitOverDevices) {
+  check_fixture("dense-exl3-4.0-mul1", quantized_bound, {kind(), kind(), kind()});
+  check_fixture("moe-exl3-4.0-mul1", quantized_bound, {kind(), DeviceKind::cpu});
+  check_fixture("gguf/dense-Q4_K_M.gguf", quantized_bound, {DeviceKind::cpu, kind()});
+}
+
+TEST_P(ModelTest, PrefillInUnevenChunks) {
+  SKIP_UNLESS_PRESENT(fixture("dense-bf16"));
+  Probe probe(fixture("dense-bf16"), {.devices = {kind()}});
+  for (const int rows : {3, 77}) {
+    expect_close(std::to_string(rows), expected_floats("dense-bf16", "logits"),
+                 probe.by_prefill(passage_tokens(), rows), probe.width(), unquantized_bound);
+  }
+}
+
+TEST_P(ModelTest, DraftHead) {
+  for (const std::string name : {"dense-bf16", "moe-bf16"}) {
+    SKIP_UNLESS_PRESENT(fixture(name));
+    Probe probe(fixture(name), {.devices = {kind()}});
+    expect_close(name, expected_floats(name, "mtp_logits"), probe.by_draft_head(passage_tokens()), probe.width(),
+                 unquantized_bound);
+  }
+}
+
+TEST_P(ModelTest, DraftHeadFromAnotherFile) {
+  SKIP_UNLESS_PRESENT(fixture("dense-bf16"));
+  Probe probe(fixture("dense-bf16"), {.devices = {kind()}, .draft_location = fixture("gguf/mtp-dense-Q8_0.gguf")});
+  expect_close("q8_0", expected_floats("dense-bf16", "mtp_logits"), probe.by_draft_head(passage_tokens()),
+               probe.width(), quantized_bound);
+}
+
+TEST_P(ModelTest, TreesGiveTheBitsOfSingleSteps) {
+  const std::vector<Token> tokens = arbitrary_tokens(280, 2000);
+  for (const std::string& location : {source_path("models/tiny").string(), std::string("synthetic:tiny-moe:q4_k_m")}) {
+    Probe probe(location, {.devices = {kind()}, .kv_format = {6, 4}});
+    const std::vector<float> single = probe.by_steps(tokens, 1);
+    for (const int tokens_per_step : {3, 8}) {
+      const std::vector<float> trees = probe.by_steps(tokens, tokens_per_step);
+      EXPECT_EQ(std::memcmp(single.data(), trees.data(), sizeof(float) * single.size()), 0)
+          << location << tokens_per_step;
+    }
+  }
+}
+
+TEST_P(ModelTest, SmolLm2) {
+  SKIP_UNLESS_PRESENT(expected_path("smollm2.safetensors"));
+  if (smollm2_location().empty()) GTEST_SKIP() << "SmolLM2 has not been pulled";
+  const std::vector<float> expected = expected_floats("smollm2", "logits");
+  Probe probe(smollm2_location(), {.devices = {kind()}});
+  expect_close("prefill", expected, probe.by_prefill(smollm2_passage_tokens(), 512), probe.width(), unquantized_bound);
+  expect_close("steps", expected, probe.by_steps(smollm2_passage_tokens(), 1), probe.width(), unquantized_bound);
+}
+
+TEST_P(ModelTest, RealWidthExl3) { check_against_cpu("synthetic:9b:exl3-4.0:layers=4"); }
+TEST_P(ModelTest, RealWidthGguf) { check_against_cpu("synthetic:9b:q4_k_m:layers=4"); }
+TEST_P(ModelTest, RealWidthMixtureExl3) { check_against_cpu("synthetic:35b-a3b:exl3-4.0:layers=4"); }
+TEST_P(ModelTest, RealWidthMixtureGguf) { check_against_cpu("synthetic:35b-a3b:q4_k_m:layers=4"); }
+
+ON_EVERY_BACKEND(ModelTest);
+
+// The ramp and the gain that Qwen's setting for a million tokens must give.
+TEST(Rotary, YarnStretchesTheSlowPairs) {
+  const RotaryConfig config{.dimensions = 64, .base = 1e7, .yarn_factor = 4, .yarn_original_context = 262144};
+  const std::vector<float> frequencies = rotary_frequencies(config);
+  ASSERT_EQ(frequencies.size(), 32U);
+  for (const auto& [pair, scale] : {std::pair(0, 1.0), {14, 1.0}, {18, 0.625}, {22, 0.25}, {31, 0.25}}) {
+    EXPECT_FLOAT_EQ(frequencies[pair], std::pow(1e7, -pair / 32.0) * scale) << pair;
+  }
+  EXPECT_NEAR(rotary_gain(config), 1.13863, 1e-5);
+  EXPECT_EQ(rotary_gain({.dimensions = 64, .base = 1e7}), 1);
+}
+
+TEST(ModelFiles, RefusesTheWrongDraftFile) {
+  SKIP_UNLESS_PRESENT(fixture("dense-bf16"));
+  EXPECT_THAT([] { open_model_files(fixture("moe-bf16"), fixture("dense-bf16")); },
+              ThrowsMessage<Error>(HasSubstr("another size")));
+  EXPECT_THAT([] { open_model_files(fixture("dense-bf16"), fixture("gguf/dense-every-type.gguf")); },
+              ThrowsMessage<Error>(HasSubstr("no MTP head")));
+  EXPECT_THAT([] { open_model_files(fixture("gguf/mtp-dense-Q8_0.gguf")); }, ThrowsMessage<Error>(HasSubstr("-md")));
+}
+
+}  // namespace
+}  // namespace pergola::testing
