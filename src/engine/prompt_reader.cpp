@@ -72,7 +72,7 @@ void PromptReader::plan_snapshots(Sequence& sequence, int branch) {
     for (size_t index = 0; index < request.boundaries.size(); ++index) {
       const auto [position, anchor] = request.boundaries[index];
       const size_t later = request.boundaries.size() - 1 - index;
-      if (position <= sequence.length && (anchor || later == 0)) cache_.refresh(sequence.lease, position);
+      if (position <= sequence.length && (anchor || later == 0)) cache_.refresh(sequence.text.tokens().first(position));
       add_branch_before(position);
       // The last message is the likeliest to be edited. Earlier ones get fewer snapshots the further back they are.
       const int spacing = later == 1 ? least_saving : std::max(model_.pools().prefill_rows / 8, (end - position) / 2);

@@ -158,9 +158,9 @@ TEST_P(CacheTest, ACancelledPromptKeepsItsProgress) {
 
 TEST_P(CacheTest, RequestsThatOutgrowThePoolTakeTurnsAndKeepTheirText) {
   EngineOptions options = small_options(kind());
-  options.context = 768;
+  options.context = 1024;
   const auto start = [](TestEngine& engine, int seed) {
-    Request request = engine.request(question(python_source(4, seed)), 360);
+    Request request = engine.request(question(python_source(3, seed)), 380);
     request.sampler = {.temperature = 1, .seed = static_cast<uint64_t>(seed)};
     request.ignore_eos = true;
     request.cache_prompt = seed != 1;

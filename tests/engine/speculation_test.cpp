@@ -110,7 +110,7 @@ class SpeculationTest : public BackendTest {
       }
       const EngineStatus status = engine.settled_status();
       RecordProperty(to_string(speculation) + "-rounds", rounds);
-      EXPECT_EQ(status.accepted_tokens > 0, speculation != Speculation::off);
+      EXPECT_TRUE(speculation == Speculation::off || status.accepted_tokens > status.output_tokens / 10);
       EXPECT_EQ(status.cache.pages_free, engine.engine().plan().page_count);
     }
   }

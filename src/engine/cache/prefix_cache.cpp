@@ -5,16 +5,6 @@
 #include <utility>
 
 namespace pergola {
-namespace {
-
-CacheEntry* snapshot_at(const Lease& lease, int length) {
-  for (CacheEntry* child : lease.entries[(length - 1) / page_tokens]->children) {
-    if (!child->is_page() && child->start == length) return child;
-  }
-  return nullptr;
-}
-
-}  // namespace
 
 PrefixCache::PrefixCache(const Model& model, size_t host_limit, std::unique_ptr<CacheFiles> files)
     : model_(model),
@@ -125,27 +115,16 @@ void PrefixCache::publish(Lease& lease, std::span<const Token> tokens, const Rec
     store_.invalidate(*page);
     page->tokens.assign(tokens.begin() + page->start, tokens.begin() + end);
   }
-  if (!needs_snapshots()) return;
-  if (CacheEntry* snapshot = snapshot_at(lease, length)) {
-    tree_.touch(*snapshot);
-    return;
-  }
+  if (!needs_snapshots() || refresh(tokens, lease.owner)) return;
   store_.save(tree_.add_snapshot(*lease.entries[(length - 1) / page_tokens], length), state);
   sweep();
 }
 
-void PrefixCache::refresh(const Lease& lease, int length) {
-  if (length == 0) return;
-  // If a branch starts there, the snapshot is under another copy of the page.
-  const CacheEntry& own = *lease.entries[(length - 1) / page_tokens];
-  for (CacheEntry* page : own.parent->children) {
-    for (CacheEntry* child : page->children) {
-      if (child->is_page() || child->start != length || own.end() < length) continue;
-      if (!std::equal(own.tokens.begin(), own.tokens.begin() + (length - own.start), page->tokens.begin())) continue;
-      tree_.touch(*page);
-      tree_.touch(*child);
-    }
-  }
+bool PrefixCache::refresh(std::span<const Token> tokens, uint64_t owner) {
+  const CacheMatch match = tree_.find(tokens, owner);
+  if (match.snapshot == nullptr || match.length < std::ssize(tokens)) return false;
+  for (CacheEntry* entry = match.snapshot; entry != nullptr; entry = entry->parent) tree_.touch(*entry);
+  return true;
 }
 
 void PrefixCache::release(Lease& lease) {

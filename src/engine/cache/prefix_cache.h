@@ -39,8 +39,8 @@ class PrefixCache {
   bool grow(Lease& lease, int capacity);
   // Lets later requests resume after `tokens`, for which the pages and `state` must be final.
   void publish(Lease& lease, std::span<const Token> tokens, const Record& state);
-  // Counts the snapshot after `length` tokens, if there is one, as used now.
-  void refresh(const Lease& lease, int length);
+  // If there is a snapshot right after `tokens`, counts it as used now and returns true.
+  bool refresh(std::span<const Token> tokens, uint64_t owner = 0);
   void release(Lease& lease);
   void forget(uint64_t owner);
 
