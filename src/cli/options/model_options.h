@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "cli/options/options.h"
+#include "formats/hub.h"
+#include "server/generation/loaded_model.h"
+
+// The groups of options that several commands share. Each target must outlive `options`.
+namespace pergola {
+
+// MODEL and -md. They hold what the user typed until `locate_model` has run.
+void declare_model_options(Options& options, server::ModelSettings& model);
+// Devices, memory and speculation, with the flags of llama-server that have no part here.
+void declare_engine_options(Options& options, EngineOptions& engine);
+// The template, and defaults for samplers and thinking.
+void declare_reply_options(Options& options, server::ModelSettings& model);
+
+// Accepts a flag of llama-server's that changes nothing here, and logs `reason` if there is one.
+void declare_ignored(Options& options, std::string_view names, std::string value_name, std::string reason = "");
+
+// From the environment, with a progress bar on standard error.
+HubOptions terminal_hub_options();
+// Replaces the names of the model and its draft file with their places on this machine, downloading what is missing.
+void locate_model(server::ModelSettings& model);
+
+}  // namespace pergola

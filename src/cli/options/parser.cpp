@@ -1,0 +1,184 @@
+#include <fmt/ranges.h>
+#include <spdlog/spdlog.h>
+
+#include <CLI/CLI.hpp>
+#include <list>
+#include <set>
+#include <sstream>
+
+#include "cli/command.h"
+#include "core/strings.h"
+
+namespace pergola {
+namespace {
+
+constexpr int config_version = 1;
+
+struct Declared {
+  const Command* command = nullptr;
+  Options options;
+  Action action;
+  CLI::App* parser = nullptr;
+};
+
+void apply(const Option& option, const std::string& value, std::string_view place) {
+  try {
+    option.set(value);
+  } catch (const Error& error) {
+    fail("{}: {}", place, error.what());
+  }
+}
+
+bool positional(const Option& option) { return !option.names.front().starts_with('-'); }
+
+// Options and keys are the same in any letter case, and with _ for -.
+std::string plain_name(std::string_view name) {
+  std::string plain = lower_case(trim(name));
+  std::ranges::replace(plain, '_', '-');
+  return plain;
+}
+
+const Option* find_key(const Options& options, const std::string& key) {
+  for (const char* dashes : {"--", "", "-"}) {
+    if (const Option* option = options.find(dashes + key)) return option;
+  }
+  return nullptr;
+}
+
+void apply_item(const Option& option, const std::vector<std::string>& values, const std::string& place) {
+  if (!option.list) return apply(option, fmt::to_string(fmt::join(values, ",")), place);
+  for (const std::string& value : values) apply(option, value, place);
+}
+
+// Keys at the top serve every command that has them; those under [COMMAND] serve that one. Options that the command
+// line gives are left to it.
+void apply_file(const std::string& path, const Declared& chosen, const std::list<Declared>& all,
+                const std::set<const Option*>& given) {
+  std::istringstream text(read_text_file(path));
+  for (const CLI::ConfigItem& item : CLI::ConfigTOML().from_config(text)) {
+    if (item.name == "++" || item.name == "--") continue;  // CLI11's marks for a section's start and end.
+    const std::string section = plain_name(fmt::to_string(fmt::join(item.parents, ".")));
+    const std::string key = plain_name(item.name);
+    const std::string place = fmt::format("{}: {}", path, item.fullname());
+    if (key == "version" && section.empty()) {
+      if (item.inputs == std::vector{std::to_string(config_version)}) continue;
+      fail("{}: this release reads version {}", place, config_version);
+    }
+    const auto in_section = [&](const Declared& declared) {
+      return section.empty() || section == declared.command->name;
+    };
+    if (std::ranges::none_of(all, in_section)) fail("{}: [{}] is not a command", path, section);
+    if (std::ranges::none_of(all,
+                             [&](const auto& other) { return in_section(other) && find_key(other.options, key); })) {
+      fail("{}: no such option; lines are `name = value`, with the names of --help", place);
+    }
+    const Option* option = find_key(chosen.options, key);
+    if (option != nullptr && in_section(chosen) && !given.contains(option)) apply_item(*option, item.inputs, place);
+  }
+}
+
+bool looks_like_option(std::string_view argument) {
+  return argument.size() > 1 && argument[0] == '-' && (argument[1] == '-' || std::isalpha(argument[1]) != 0);
+}
+
+// llama-server's names have one dash and several letters, which a standard parser reads as a cluster: -mg 1 as -m g.
+// So every option reaches CLI11 by its first name, and followed by its value.
+std::vector<std::string> spell_out(const Declared& chosen, const std::vector<std::string>& arguments) {
+  std::vector<std::string> spelled{std::string(chosen.command->name)};
+  for (size_t i = 1; i < arguments.size(); ++i) {
+    const std::string& argument = arguments[i];
+    if (!looks_like_option(argument) || argument == "-h" || argument == "--help") {
+      spelled.push_back(argument);
+      continue;
+    }
+    const size_t equals = argument.find('=');
+    const std::string name = argument.substr(0, equals);
+    const Option* option = chosen.options.find(name.starts_with("--") ? plain_name(name) : name);
+    if (option == nullptr) fail("{0} has no option {1}; `pergola {0} --help` lists them", chosen.command->name, name);
+    const bool last = i + 1 == arguments.size();
+    if (option->value_name.empty()) {
+      spelled.push_back(option->names.front() + (equals == std::string::npos ? "" : argument.substr(equals)));
+      continue;
+    }
+    spelled.push_back(option->names.front());
+    if (equals != std::string::npos) {
+      spelled.push_back(argument.substr(equals + 1));
+    } else if (!option->bare_value.empty() && (last || looks_like_option(arguments[i + 1]))) {
+      spelled.push_back(option->bare_value);
+    } else if (last || (looks_like_option(arguments[i + 1]) && chosen.options.find(arguments[i + 1]) != nullptr)) {
+      fail("{} needs a value: {}", name, option->value_name);
+    } else {
+      spelled.push_back(arguments[++i]);
+    }
+  }
+  return spelled;
+}
+
+void declare_logging(Options& options) {
+  const auto level_switch = [](spdlog::level::level_enum level) {
+    return [level](const std::string& text) {
+      if (parse_boolean(text)) spdlog::set_level(level);
+    };
+  };
+  options.group("General");
+  options.add("--verbose,-v", "", "Log more; never a prompt", level_switch(spdlog::level::debug));
+  options.add("--quiet,-q", "", "Log only warnings and errors", level_switch(spdlog::level::warn));
+}
+
+using Uses = std::vector<std::pair<const Option*, std::string>>;
+
+void add_to_parser(const Option& option, CLI::App& parser, Uses& uses) {
+  const std::string others = fmt::to_string(fmt::join(option.names.begin() + 1, option.names.end(), ", "));
+  const std::string help = others.empty() ? option.help : fmt::format("{} (also {})", option.help, others);
+  CLI::Option* added = option.value_name.empty() ? parser.add_flag(option.names.front())->description(help)
+                                                 : parser.add_option(option.names.front())->description(help);
+  if (!option.value_name.empty() && !positional(option)) added->type_name(option.value_name);
+  added->each([&uses, &option](const std::string& value) { uses.emplace_back(&option, value); });
+  if (!positional(option)) added->trigger_on_parse()->group(option.group);
+}
+
+}  // namespace
+
+int run_command_line(const std::vector<Command>& commands, const std::vector<std::string>& arguments) {
+  CLI::App program("Pergola runs the Qwen3.5 family of models on consumer GPUs.", "pergola");
+  program.set_version_flag("--version", "pergola " PERGOLA_VERSION);
+  std::list<Declared> all;
+  const Declared* chosen = nullptr;
+  Uses uses;
+  for (const Command& command : commands) {
+    Declared& declared = all.emplace_back(&command);
+    declared.action = command.declare(declared.options);
+    declare_logging(declared.options);
+    declared.options.add("--config", "FILE", "Read options from a TOML file; the command line overrides it", {});
+    declared.parser = program.add_subcommand(std::string(command.name), std::string(command.summary));
+    for (const Option& option : declared.options.all()) add_to_parser(option, *declared.parser, uses);
+    if (!arguments.empty() && lower_case(arguments.front()) == command.name) chosen = &declared;
+  }
+
+  std::vector<std::string> reversed = chosen != nullptr ? spell_out(*chosen, arguments) : arguments;
+  std::ranges::reverse(reversed);
+  try {
+    program.parse(reversed);
+  } catch (const CLI::Success& finished) {
+    return program.exit(finished);
+  } catch (const CLI::ParseError& error) {
+    if (chosen == nullptr) fail("'{}' is not a command; `pergola --help` lists them", arguments.front());
+    fail("{}", error.what());
+  }
+  if (chosen == nullptr) {
+    fmt::print("{}", program.help());
+    return 2;
+  }
+
+  std::set<const Option*> given;
+  for (const auto& use : uses) given.insert(use.first);
+  for (const auto& [option, value] : uses) {
+    if (!option->set) apply_file(value, *chosen, all, given);
+  }
+  for (const auto& [option, value] : uses) {
+    if (option->set) apply(*option, value, option->names.front());
+  }
+  return chosen->action();
+}
+
+}  // namespace pergola

@@ -1,0 +1,138 @@
+#include "server/generation/loaded_model.h"
+
+#include <spdlog/spdlog.h>
+
+#include <future>
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "core/strings.h"
+#include "server/json/field.h"
+
+namespace pergola::server {
+namespace {
+
+template <typename Value>
+void overwrite(Value& target, const std::optional<Value>& choice) {
+  if (choice) target = *choice;
+}
+
+// Template variables outrank the other spellings, so the server's must give way to a request that uses those.
+std::string merge_variables(const std::string& defaults, const Conversation& conversation) {
+  if (defaults.empty()) return conversation.template_variables;
+  Json variables = Json::parse(defaults);
+  if (conversation.thinking || conversation.effort == "none") variables.erase("enable_thinking");
+  if (!conversation.effort.empty()) variables.erase("reasoning_effort");
+  if (!conversation.template_variables.empty()) variables.update(Json::parse(conversation.template_variables));
+  return to_text(variables);
+}
+
+}  // namespace
+
+void SamplingChoices::apply_to(SamplerSettings& settings) const {
+  overwrite(settings.temperature, temperature);
+  overwrite(settings.top_p, top_p);
+  overwrite(settings.min_p, min_p);
+  overwrite(settings.presence_penalty, presence_penalty);
+  overwrite(settings.frequency_penalty, frequency_penalty);
+  overwrite(settings.repetition_penalty, repetition_penalty);
+  overwrite(settings.dry_multiplier, dry_multiplier);
+  overwrite(settings.dry_base, dry_base);
+  overwrite(settings.xtc_probability, xtc_probability);
+  overwrite(settings.xtc_threshold, xtc_threshold);
+  overwrite(settings.top_k, top_k);
+  overwrite(settings.repetition_window, repetition_window);
+  overwrite(settings.dry_allowed_length, dry_allowed_length);
+  overwrite(settings.dry_window, dry_window);
+  overwrite(settings.dry_breakers, dry_breakers);
+  overwrite(settings.seed, seed);
+  settings.top_k = std::max(settings.top_k, 0);
+}
+
+struct LoadedModel::Text {
+  Text(const TextAssets& assets, const ModelConfig& config)
+      : tokenizer(assets.vocabulary),
+        format(tokenizer, assets),
+        grammars(tokenizer, assets.stop_tokens, config.vocabulary_size),
+        stop_tokens(assets.stop_tokens),
+        sampling(assets.sampling) {}
+
+  Tokenizer tokenizer;
+  ChatFormat format;
+  GrammarCompiler grammars;
+  std::vector<Token> stop_tokens;
+  SamplingDefaults sampling;
+  // Indexing the vocabulary would delay the first constrained request, and the start need not wait for it.
+  std::future<void> indexing = std::async(std::launch::async, [this] { grammars.prepare(); });
+};
+
+LoadedModel::LoadedModel(const ModelFiles& files, const ModelSettings& settings) : defaults_(settings.defaults) {
+  const auto start = std::chrono::steady_clock::now();
+  const Checkpoint& trunk = *files.trunk;
+  auto reading = std::async(std::launch::async, [&] { return trunk.read_text_assets(); });
+  const Plan plan = make_plan(files, probe_devices(settings.engine), settings.engine);
+  const std::string name = settings.name.empty() ? trunk.name() : settings.name;
+  spdlog::info("loading {} ({})\n{}", name, trunk.description(), trim(describe(plan)));
+  TextAssets assets = reading.get();
+  if (!settings.chat_template.empty()) assets.chat_template = settings.chat_template;
+  auto building = std::async(std::launch::async, [&] { return std::make_unique<Text>(assets, trunk.config()); });
+  engine_ = std::make_unique<Engine>(files, plan, settings.engine, static_cast<int>(assets.vocabulary.tokens.size()));
+  text_ = building.get();
+
+  const ChatFormat::Capabilities& capabilities = text_->format.capabilities();
+  card_ = std::make_shared<ModelCard>(ModelCard{
+      .name = name,
+      .location = settings.location,
+      .description = trunk.description(),
+      .config = trunk.config(),
+      .plan = engine_->plan(),
+      .chat_template = text_->format.source(),
+      .capabilities = capabilities,
+      .sampler = sampler({}, defaults_.thinking.value_or(capabilities.thinks_by_default)),
+  });
+  spdlog::info("loaded in {:.2f} s", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+}
+
+LoadedModel::~LoadedModel() = default;
+
+const Tokenizer& LoadedModel::tokenizer() const { return text_->tokenizer; }
+const GrammarCompiler& LoadedModel::grammars() const { return text_->grammars; }
+const std::vector<Token>& LoadedModel::stop_tokens() const { return text_->stop_tokens; }
+
+Prompt LoadedModel::build_prompt(const GenerationRequest& request) const {
+  Conversation conversation = request.conversation;
+  conversation.template_variables = merge_variables(defaults_.template_variables, conversation);
+  const bool turned_on = conversation.thinking.value_or(false);
+  if (!conversation.thinking && conversation.effort != "none") {
+    conversation.thinking = defaults_.thinking ? defaults_.thinking : request.thinking_by_default;
+  }
+  if (conversation.effort.empty() && !(turned_on && defaults_.effort == "none")) conversation.effort = defaults_.effort;
+  Prompt prompt = text_->format.build_prompt(conversation);
+  prompt.reply.separate_reasoning = request.separate_reasoning.value_or(defaults_.separate_reasoning.value_or(true));
+  return prompt;
+}
+
+SamplerSettings LoadedModel::sampler(const SamplingChoices& requested, bool thinking) const {
+  const SamplingDefaults& own = text_->sampling;
+  thread_local std::random_device random;
+  SamplerSettings settings{.temperature = 1, .seed = random_bits(random(), random())};
+  if (!own.temperature && !own.top_p && !own.top_k) {
+    // The files are silent: these are what Qwen advises. Its penalty would surprise someone who chose a temperature.
+    const bool penalised =
+        !thinking && text_->format.capabilities().thinking && !requested.temperature && !defaults_.sampling.temperature;
+    settings.temperature = thinking ? 0.6F : 0.7F;
+    settings.top_p = thinking ? 0.95F : 0.8F;
+    settings.top_k = 20;
+    settings.presence_penalty = penalised ? 1.5F : 0;
+  }
+  const SamplingChoices from_files{.temperature = own.temperature,
+                                   .top_p = own.top_p,
+                                   .min_p = own.min_p,
+                                   .presence_penalty = own.presence_penalty,
+                                   .repetition_penalty = own.repetition_penalty,
+                                   .top_k = own.top_k};
+  for (const SamplingChoices* choices : {&from_files, &defaults_.sampling, &requested}) choices->apply_to(settings);
+  return settings;
+}
+
+}  // namespace pergola::server
