@@ -46,7 +46,7 @@ void declare_sampling(Options& options, server::SamplingChoices& sampling) {
 }  // namespace
 
 void declare_model_options(Options& options, server::ModelSettings& model) {
-  options.add("model", "MODEL", "A folder, a GGUF file, owner/repo[:branch or quant] or synthetic:SHAPE:WEIGHTS",
+  options.add("MODEL", "MODEL", "A folder, a GGUF file, owner/repo[:branch or quant] or synthetic:SHAPE:WEIGHTS",
               text_into(model.location));
   options.group("Model");
   options.add("--model,-m,-hf,--hf-repo", "MODEL", "The same, as an option", text_into(model.location));

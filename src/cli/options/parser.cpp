@@ -39,7 +39,7 @@ std::string plain_name(std::string_view name) {
 }
 
 const Option* find_key(const Options& options, const std::string& key) {
-  for (const char* dashes : {"--", "", "-"}) {
+  for (const char* dashes : {"--", "-"}) {
     if (const Option* option = options.find(dashes + key)) return option;
   }
   return nullptr;
