@@ -87,6 +87,31 @@ TEST_F(Gguf, FollowsAnOllamaManifest) {
   EXPECT_EQ(open_checkpoint(manifest)->read_text_assets().sampling.presence_penalty, 1.5F);
 }
 
+TEST_F(Gguf, ReadsSmolLm2sLlamaAndNoOther) {
+  contents_.set_string("general.architecture", "llama");
+  contents_.set_string("tokenizer.ggml.pre", "smollm");
+  for (const std::string key : {"block_count", "attention.head_count", "attention.head_count_kv"})
+    contents_.set_integer("llama." + key, 1);
+  for (const std::string key : {"context_length", "embedding_length", "feed_forward_length"})
+    contents_.set_integer("llama." + key, 256);
+  for (const std::string name : {"attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"}) {
+    contents_.tensors["blk.0." + name + ".weight"] = contents_.tensors.at("blk.1.attn_k.weight");
+  }
+  contents_.tensors["blk.0.ffn_norm.weight"] = take("blk.0.post_attention_norm.weight");
+  const auto llama = open_checkpoint(write());
+  EXPECT_TRUE(llama->config().attention.rotary.adjacent_pairs);
+  EXPECT_EQ(llama->config().attention.rotary.dimensions, 256);
+  EXPECT_EQ(llama->vector("layers.0.post_attention_layernorm"), model_->vector("layers.0.post_attention_layernorm"));
+  EXPECT_EQ(llama->read_text_assets().vocabulary.split, Vocabulary::Split::smollm);
+
+  contents_.set_string("tokenizer.ggml.pre", "llama-bpe");
+  EXPECT_THAT(refusal_to_open(write()), HasSubstr("llama-bpe"));
+  contents_.tensors["blk.0.attn_q.bias"] = take("blk.1.attn_norm.weight");
+  EXPECT_THAT(refusal_to_open(write()), HasSubstr("blk.0.attn_q.bias"));
+  contents_.tensors["rope_freqs.weight"] = take("blk.1.attn_q_norm.weight");
+  EXPECT_THAT(refusal_to_open(write()), HasSubstr("rope_freqs"));
+}
+
 TEST_F(Gguf, RefusesByName) {
   const GgufContents whole = contents_;
   const auto expect_refusal = [&](const std::string& message) {
