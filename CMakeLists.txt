@@ -16,9 +16,7 @@ foreach(layer core formats text backend model engine server convert lab cli)
   add_subdirectory(src/${layer})
 endforeach()
 
-if(TARGET pergola)
-  include(cmake/install.cmake)
-endif()
+include(cmake/install.cmake)
 
 if(PERGOLA_TESTS)
   enable_testing()

@@ -4,8 +4,8 @@ install(TARGETS pergola RUNTIME_DEPENDENCY_SET libraries DESTINATION bin)
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib/pergola
         PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|mvec|resolv|util)\\.so")
 # CMake's own rewriting would keep the run path that the environment's compiler adds, and pad the one in the build tree
-# with an empty entry, which means the working directory.
-set_target_properties(pergola PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "${CMAKE_BUILD_RPATH}")
+# with an empty entry, which means the working directory. The dots leave room for the new path.
+set_target_properties(pergola PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "${CMAKE_BUILD_RPATH}/././././././.")
 install(CODE [[file(RPATH_SET FILE "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/bin/pergola" NEW_RPATH "$ORIGIN/../lib/pergola")]])
 install(DIRECTORY models docs DESTINATION share/pergola)
 install(FILES LICENSE DESTINATION share/pergola)
