@@ -1,5 +1,6 @@
 # A relocatable tree: the program finds its libraries relative to itself. They have a folder of their own, so that under
 # /usr/local they cannot shadow the system's.
+install(CODE "if(POLICY CMP0207)\n  cmake_policy(SET CMP0207 NEW)\nendif()")
 install(TARGETS pergola RUNTIME_DEPENDENCY_SET libraries DESTINATION bin)
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib/pergola
         PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|mvec|resolv|util)\\.so")

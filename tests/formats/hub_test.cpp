@@ -212,7 +212,7 @@ TEST_F(Hub, TwoAtOnceDownloadOnce) {
 TEST_F(Hub, WritesNothingOutsideTheCache) {
   branches_["a/odd@main"] = {{"../M-Q4_K_M.gguf", "1"}};
   EXPECT_THAT(refusal_to_resolve("a/odd"), HasSubstr("impossible file"));
-  for (const char* name : {"../model", "a/model:../x", "a/b/c", "models/absent.gguf"}) {
+  for (const char* name : {"../no-such-model", "a/model:../x", "a/b/c", "models/absent.gguf"}) {
     EXPECT_THAT(refusal_to_resolve(name), HasSubstr("does not exist"));
   }
   EXPECT_TRUE(fs::is_empty(cache_.path()));
