@@ -7,15 +7,18 @@
 #include <algorithm>
 #include <mutex>
 #include <optional>
-#include <thread>
 
 #include "core/error.h"
 #include "core/strings.h"
 #include "text/call_reader.h"
 #include "text/grammar_text.h"
 #include "text/recent_cache.h"
+#include "text/time_allowance.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
+
+// XGrammar's parser calls this at each step; see xgrammar/CMakeLists.txt.
+void pergola_grammar_step() { pergola::TimeAllowance::check(); }
 
 namespace pergola {
 
@@ -34,8 +37,8 @@ namespace {
 using Kind = OutputShape::Kind;
 
 constexpr size_t longest_grammar = size_t{256} << 10;
-constexpr size_t longest_regex = size_t{16} << 10;
-constexpr int deepest_nesting = 128;
+constexpr double burst_seconds = 1;
+constexpr double seconds_per_call = 0.002;
 constexpr int longest_spacing = 32;  // Without a bound, a model that wants to stop writes spaces for ever.
 constexpr size_t cached_grammars = 32;
 constexpr int64_t cached_mask_bytes = int64_t{128} << 20;
@@ -45,17 +48,6 @@ std::string cause(const std::exception& error) {
   std::string_view text = error.what();
   if (text.starts_with('[')) text.remove_prefix(std::min(text.find(": ") + 2, text.size()));
   return to_valid_utf8(trim(text.substr(0, 300)));
-}
-
-// XGrammar's parsers recurse, and request threads have ordinary stacks.
-void check_size(const std::string& text, size_t longest) {
-  if (text.size() > longest) fail("it is longer than {} bytes", longest);
-  if (!is_valid_utf8(text) || text.find('\0') != std::string::npos) fail("it is not UTF-8 text");
-  int depth = 0;
-  for (const char byte : text) {
-    depth = std::max(0, depth + static_cast<int>(byte == '(') - static_cast<int>(byte == ')'));
-    if (depth > deepest_nesting) fail("it nests more than {} deep", deepest_nesting);
-  }
 }
 
 xgrammar::Grammar from_schema(const std::string& schema) {
@@ -68,8 +60,9 @@ xgrammar::Grammar from_any_schema(const std::string& text) {
   if (!schema.is_dictionary() && schema != Value::boolean(true)) fail("it is not a JSON object, or nests too deeply");
   std::string fault = "it is very large";
   for (const Loosening loosening : {Loosening::large_bounds, Loosening::all_details}) {
-    const std::string loose = to_json(loosened(schema, loosening));
-    if (loose.size() > longest_grammar) continue;
+    const Value looser = loosened(schema, loosening);
+    const std::string loose = looser.is_defined() ? to_json(looser) : "";
+    if (loose.empty() || loose.size() > longest_grammar) continue;
     try {
       xgrammar::Grammar grammar = from_schema(loose);
       if (loosening == Loosening::all_details)
@@ -87,9 +80,11 @@ xgrammar::Grammar from_any_schema(const std::string& text) {
 xgrammar::Grammar from_shape(const OutputShape& shape) {
   if (shape.kind == Kind::json_object) return from_schema(R"({"type": "object", "additionalProperties": true})");
   if (shape.kind == Kind::json_schema) return from_any_schema(shape.text);
-  check_size(shape.text, shape.kind == Kind::regex ? longest_regex : longest_grammar);
-  if (shape.kind == Kind::regex) return xgrammar::Grammar::FromRegex(shape.text);
-  return xgrammar::Grammar::FromEBNF(std::string(without_byte_order_mark(shape.text)));
+  if (shape.text.size() > longest_grammar) fail("it is longer than {} bytes", longest_grammar);
+  if (!is_valid_utf8(shape.text) || shape.text.find('\0') != std::string::npos) fail("it is not UTF-8 text");
+  if (shape.kind == Kind::gbnf) return xgrammar::Grammar::FromEBNF(std::string(without_byte_order_mark(shape.text)));
+  // Unlike FromRegex, the macro builds an automaton, which stays fast however ambiguous the pattern is.
+  return xgrammar::Grammar::FromEBNF(fmt::format(R"(root ::= Regex({}, flags=""))", to_json(shape.text)));
 }
 
 // Returns whether any token is allowed.
@@ -112,8 +107,9 @@ struct GrammarCompiler::Implementation {
       for (Token token = 0; token < std::ssize(pieces); ++token) {
         if (!tokenizer.is_special(token)) pieces[token] = tokenizer.piece(token);
       }
-      const int threads = std::clamp<int>(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 8);
-      indexed.emplace(xgrammar::TokenizerInfo(pieces, xgrammar::VocabType::RAW, logit_count, stop_tokens), threads,
+      // Masks are made when first needed, so compiling is quick and a large schema pays only for what is written.
+      indexed.emplace(xgrammar::TokenizerInfo(pieces, xgrammar::VocabType::RAW, logit_count, stop_tokens),
+                      /*max_threads=*/1,
                       /*cache_enabled=*/true, cached_mask_bytes, /*enable_dynamic_compilation=*/true);
     });
     return *indexed;  // NOLINT(bugprone-unchecked-optional-access)
@@ -166,7 +162,8 @@ std::shared_ptr<const Grammar> GrammarCompiler::compile(const OutputShape& shape
       format.tools && !forbids_calls ? call_grammar(format, open_tag, self.tokenizer.marker(call_close_tag)) : "";
   const std::string key = fmt::format("{} {} {}{}", static_cast<int>(answer.kind), calls.size(), calls, answer.text);
   try {
-    return self.cache.get(key, 1, [&] { return self.make(answer, calls); });
+    return self.cache.get(
+        key, 1, [&] { return TimeAllowance(burst_seconds, 0).spend([&] { return self.make(answer, calls); }); });
   } catch (const std::exception& error) {
     const std::string field = forces_call ? "tools" : shape.field;
     throw RequestError(field, fmt::format("{} cannot be enforced: {}", field, cause(error)));
@@ -185,9 +182,11 @@ class Constraint::Implementation {
     if (format.thinking == ThinkingStart::optional) start.phase = Phase::undecided;
     places_.push_back(start);
     if (!grammar_->compiled) return;
-    matcher_.emplace(*grammar_->compiled);
-    // A prefill that breaks the grammar is left as an introduction to the answer.
-    if (!format.answer_prefix.empty()) matcher_->AcceptString(format.answer_prefix);
+    guarded([&] {
+      matcher_.emplace(*grammar_->compiled);
+      // A prefill that breaks the grammar is left as an introduction to the answer.
+      return format.answer_prefix.empty() || matcher_->AcceptString(format.answer_prefix);
+    });
   }
 
   bool accept(Token token) {
@@ -202,7 +201,7 @@ class Constraint::Implementation {
       next.padding_left = place.padding_left - static_cast<int>(newlines);
     } else if (matcher_) {
       next.matched = match(token);
-      if (!next.matched && !(is_stop(token) && at_dead_end())) return false;
+      if (!next.matched && failure_.empty() && !(is_stop(token) && at_dead_end())) return false;
     } else if (token == grammar_->banned) {
       return false;
     }
@@ -219,6 +218,7 @@ class Constraint::Implementation {
     if (matcher_ && matched > 0) matcher_->Rollback(matched);
   }
 
+  const std::string& failure() const { return failure_; }
   int mask_words() const { return divide_up(grammar_->logit_count, 32); }
 
   bool fill_mask(std::span<uint32_t> mask) {
@@ -226,13 +226,14 @@ class Constraint::Implementation {
     if (place.phase == Phase::thinking || (matcher_ && matcher_->IsTerminated())) return false;
     const int words = mask_words();
     if (std::ssize(mask) < words) fail("a mask needs {} words", words);
-    if (!matcher_) {
+    if (!grammar_->compiled) {
       std::ranges::fill(mask, ~0U);
       mask[grammar_->banned / 32] ^= 1U << (grammar_->banned % 32);
       return true;
     }
-    // A grammar may lead where nothing can follow. Then the reply can only end.
-    if (!fill(*matcher_, mask.first(words))) {
+    // A grammar may lead where nothing can follow. Then, as after a failure, the reply can only end.
+    if (!guarded([&] { return fill(*matcher_, mask.first(words)); })) {
+      std::ranges::fill(mask, 0);
       for (const Token token : grammar_->stop_tokens) allow(mask, token);
     }
     if (place.phase == Phase::undecided) allow(mask, think_open_);
@@ -252,6 +253,19 @@ class Constraint::Implementation {
     bool matched = false;  // The matcher took this token.
   };
 
+  // Other replies share this thread, so a grammar that is too slow, or that breaks the matcher, ends only its own.
+  template <typename Work>
+  bool guarded(const Work& work) {
+    if (!failure_.empty()) return false;
+    try {
+      return allowance_.spend(work);
+    } catch (const std::exception& error) {
+      failure_ = "the output's grammar cannot be enforced: " + cause(error);
+      matcher_.reset();
+      return false;
+    }
+  }
+
   bool is_stop(Token token) const {
     return std::ranges::find(grammar_->stop_tokens, token) != grammar_->stop_tokens.end();
   }
@@ -259,12 +273,13 @@ class Constraint::Implementation {
   // XGrammar would print a warning for each token that has no text, and drafts may well be such.
   bool match(Token token) {
     const bool has_text = !grammar_->tokenizer->piece(token).empty() && !grammar_->tokenizer->is_special(token);
-    return (has_text || is_stop(token)) && !matcher_->IsTerminated() && matcher_->AcceptToken(token);
+    return (has_text || is_stop(token)) && !matcher_->IsTerminated() &&
+           guarded([&] { return matcher_->AcceptToken(token); });
   }
 
   bool at_dead_end() {
     std::vector<uint32_t> mask(mask_words());
-    return !matcher_->IsTerminated() && !fill(*matcher_, mask);
+    return !matcher_->IsTerminated() && !guarded([&] { return fill(*matcher_, mask); });
   }
 
   std::shared_ptr<const Grammar> grammar_;
@@ -273,6 +288,8 @@ class Constraint::Implementation {
   bool padded_;
   std::optional<xgrammar::GrammarMatcher> matcher_;
   std::vector<Place> places_;
+  TimeAllowance allowance_{burst_seconds, seconds_per_call};
+  std::string failure_;
 };
 
 Constraint::Constraint(std::shared_ptr<const Grammar> grammar, const ReplyFormat& format)
@@ -283,6 +300,7 @@ Constraint::~Constraint() = default;
 
 bool Constraint::accept(Token token) { return implementation_->accept(token); }
 void Constraint::rewind(int count) { implementation_->rewind(count); }
+const std::string& Constraint::failure() const { return implementation_->failure(); }
 int Constraint::mask_words() const { return implementation_->mask_words(); }
 bool Constraint::fill_mask(std::span<uint32_t> mask) { return implementation_->fill_mask(mask); }
 

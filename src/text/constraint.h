@@ -63,6 +63,10 @@ class Constraint {
   // Fills `mask` for the next token. Returns false, leaving it alone, if any token may follow.
   bool fill_mask(std::span<uint32_t> mask);
 
+  // Empty, unless matching took over a second more than 2 ms a call. From then on masks allow only stop tokens, and the
+  // reply should be reported as failed, with this message.
+  const std::string& failure() const;
+
  private:
   class Implementation;
   std::unique_ptr<Implementation> implementation_;

@@ -34,6 +34,13 @@ any_parameters ::= ("<parameter=" [a-zA-Z0-9_.\-]+ ">" text "</parameter>" "\n"?
 constexpr size_t most_choices = 256;
 constexpr size_t most_alternatives = 4096;
 
+// Past these a schema is loosened. XGrammar recurses through patterns and references, so they also bound its stack.
+constexpr size_t most_schema_parts = 2000;
+constexpr size_t most_properties = 256;
+constexpr size_t longest_enum = 2000;
+constexpr size_t longest_pattern = 1000;
+constexpr double largest_bound = 1024;
+
 // JSON's escapes are all valid in XGrammar's EBNF.
 std::string quoted(std::string_view text) { return to_json(text); }
 
@@ -125,6 +132,48 @@ bool is_among(std::string_view key, std::initializer_list<std::string_view> keys
   return std::ranges::find(keys, key) != keys.end();
 }
 
+bool is_enforced(std::string_view key, const Value& value, Loosening loosening) {
+  if (key == "enum") return !value.is_list() || value.as_list().size() <= longest_enum;
+  if (loosening == Loosening::all_details) return is_among(key, {"type", "required", "const", "$ref"});
+  if (key == "pattern") return value.weight() <= longest_pattern;
+  if (is_among(key, {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"})) {
+    return value.is_number() && value.as_real() <= largest_bound;
+  }
+  return is_among(key, {"type", "required", "const", "$ref", "format", "minimum", "maximum", "exclusiveMinimum",
+                        "exclusiveMaximum", "multipleOf"});
+}
+
+Value loosen(const Value& schema, Loosening loosening, size_t& parts) {
+  if (schema.is_list()) {
+    Value::List items;
+    for (const Value& item : schema.as_list()) items.push_back(loosen(item, loosening, parts));
+    return items;
+  }
+  if (!schema.is_dictionary()) return schema;
+  ++parts;
+  if (schema["properties"].is_dictionary() && schema["properties"].as_dictionary().size() > most_properties) {
+    return Dictionary{{"type", "object"}};
+  }
+  Dictionary kept;
+  for (const auto& [key, value] : schema.as_dictionary()) {
+    const bool is_patterns = key == "patternProperties";
+    if ((is_patterns || is_among(key, {"properties", "$defs", "definitions", "schemas"})) && value.is_dictionary()) {
+      Dictionary members;
+      for (const auto& [name, member] : value.as_dictionary()) {
+        const bool is_dropped = is_patterns && !is_enforced("pattern", name, loosening);
+        members.set(is_dropped ? ".*" : name, loosen(member, loosening, parts));
+      }
+      kept.set(key, std::move(members));
+    } else if (is_among(key, {"items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf",
+                              "allOf", "components"})) {
+      kept.set(key, loosen(value, loosening, parts));
+    } else if (is_enforced(key, value, loosening)) {
+      kept.set(key, value);
+    }
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::string call_grammar(const ReplyFormat& format, std::optional<Token> open_tag, std::optional<Token> close_tag) {
@@ -148,30 +197,9 @@ std::string call_grammar(const ReplyFormat& format, std::optional<Token> open_ta
 }
 
 Value loosened(const Value& schema, Loosening loosening) {
-  constexpr double largest_bound = 1024;
-  if (schema.is_list()) {
-    Value::List items;
-    for (const Value& item : schema.as_list()) items.push_back(loosened(item, loosening));
-    return items;
-  }
-  if (!schema.is_dictionary()) return schema;
-  Dictionary kept;
-  for (const auto& [key, value] : schema.as_dictionary()) {
-    if (is_among(key, {"properties", "$defs", "definitions"}) && value.is_dictionary()) {
-      Dictionary members;
-      for (const auto& [name, member] : value.as_dictionary()) members.set(name, loosened(member, loosening));
-      kept.set(key, std::move(members));
-    } else if (is_among(key, {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"})) {
-      kept.set(key, loosened(value, loosening));
-    } else if (is_among(key, {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"})) {
-      if (loosening == Loosening::large_bounds && value.is_number() && value.as_real() <= largest_bound)
-        kept.set(key, value);
-    } else if (loosening == Loosening::large_bounds ? !is_among(key, {"description", "title", "examples", "default"})
-                                                    : is_among(key, {"type", "required", "enum", "const", "$ref"})) {
-      kept.set(key, value);
-    }
-  }
-  return kept;
+  size_t parts = 0;
+  const Value result = loosen(schema, loosening, parts);
+  return parts <= most_schema_parts ? result : Value();
 }
 
 }  // namespace pergola

@@ -15,10 +15,11 @@ namespace pergola {
 std::string call_grammar(const ReplyFormat& format, std::optional<Token> open_tag, std::optional<Token> close_tag);
 
 enum class Loosening : uint8_t {
-  large_bounds,  // Drops the bounds on lengths and counts that would make masks slow.
+  large_bounds,  // Drops the bounds, patterns and lists that are large enough to make masks slow.
   all_details,   // Keeps only the structure, types and listed values.
 };
 
+// Undefined for a schema with too many parts to compile safely.
 Value loosened(const Value& schema, Loosening loosening);
 
 }  // namespace pergola

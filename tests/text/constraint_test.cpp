@@ -71,6 +71,20 @@ TEST(Constraints, EndTheReplyAtADeadEnd) {
   EXPECT_TRUE(allows({Kind::gbnf, "root ::= \"1\" stuck | \"2\"\nstuck ::= stuck"}, "1"));
 }
 
+TEST(Constraints, GiveUpOnAGrammarThatWouldStallTheEngine) {
+  Constraint constraint(compiler().compile({Kind::gbnf, "root ::= root root root | [^] | \"\""}, {}), {});
+  const Token letter = small_tokenizer().encode("a")[0];
+  for (int count = 0; count < 2000 && has(mask_of(constraint), letter); ++count) ASSERT_TRUE(constraint.accept(letter));
+  EXPECT_THAT(constraint.failure(), ::testing::HasSubstr("too long"));
+  constraint.rewind(2);
+  EXPECT_TRUE(has(mask_of(constraint), marker("<|im_end|>")));
+  EXPECT_TRUE(constraint.accept(marker("<|im_end|>")));
+
+  std::string words;
+  for (int count = 0; count < 300; ++count) words += "hello world ";
+  EXPECT_TRUE(allows({Kind::regex, R"(^(\w+\s?)+$)"}, words));
+}
+
 TEST(Constraints, StartWhereThinkingEnds) {
   const std::string answer = R"({"name": "a", "age": 3})";
   EXPECT_TRUE(allows(person, "Free {{ text\n</think>\n\n" + answer, without_tools(ThinkingStart::inside)));
@@ -184,6 +198,17 @@ TEST(Constraints, LoosenWhatCannotBeEnforced) {
   std::string choices = "0";
   for (int value = 1; value < 100'000; ++value) choices += "," + std::to_string(value);
   EXPECT_TRUE(allows(schema(R"({"type": "integer", "enum": [)" + choices + "]}"), "5"));
+
+  const std::string deep = std::string(60'000, '(') + "a" + std::string(60'000, ')');
+  EXPECT_TRUE(allows(schema(R"({"type": "string", "pattern": ")" + deep + "\"}"), R"("b")"));
+  for (const int length : {990, 5000}) {
+    std::string chain = R"({"$ref": "#/$defs/0", "$defs": {)";
+    for (int index = 0; index < length; ++index) {
+      chain +=
+          "\"" + std::to_string(index) + R"(": {"items": {"$ref": "#/$defs/)" + std::to_string(index + 1) + "\"}},";
+    }
+    EXPECT_TRUE(allows(schema(chain + "\"" + std::to_string(length) + "\": {}}}"), "[[]]"));
+  }
 
   std::string properties;
   for (int index = 0; index < 100; ++index) properties += (index > 0 ? ",\"" : "\"") + std::to_string(index) + "\": {}";

@@ -15,6 +15,7 @@ import tokenizers
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = Path(os.environ.get("PERGOLA_SHARED", ROOT.parent / "shared"))
+PROBE = Path(os.environ.get("PERGOLA_PROGRAM", ROOT / "build/cpu/bin/pergola")).with_name("text_probe")
 TEMPLATES = [ROOT / "src/formats/chat_template.jinja", *sorted(SHARED.glob("templates/*.jinja"))]
 
 
@@ -29,7 +30,8 @@ def smollm2():
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*config.json", "tokenizer.json", "*.safetensors"]
+                "HuggingFaceTB/SmolLM2-135M-Instruct",
+                allow_patterns=["*config.json", "tokenizer.json", "*.safetensors"],
             )
         )
     except OSError as error:
@@ -38,7 +40,7 @@ def smollm2():
 
 def probe(requests, model="synthetic:tiny:f16"):
     lines = "".join(json.dumps(request) + "\n" for request in requests)
-    command = [os.environ["PERGOLA_TEXT_PROBE"], str(model)]
+    command = [PROBE, model]
     output = subprocess.run(command, input=lines.encode(), stdout=subprocess.PIPE, check=True, timeout=120).stdout
     return [json.loads(line) for line in output.split(b"\n")[:-1]]
 
@@ -171,12 +173,16 @@ def all_variables(request, add_generation_prompt=True):
 
 @pytest.mark.parametrize("path", [*TEMPLATES, None], ids=lambda path: path.stem if path else "smollm2")
 def test_templates_render_and_refuse_as_jinja2_does(path):
-    source = path.read_text() if path else json.loads((smollm2() / "tokenizer_config.json").read_text())["chat_template"]
+    source = (
+        path.read_text() if path else json.loads((smollm2() / "tokenizer_config.json").read_text())["chat_template"]
+    )
     rng = random.Random(2)
     cases = [all_variables(random_request(rng, index % 2 == 0), index % 5 != 0) for index in range(400)]
     expected = [reference_render(source, case) for case in cases]
     assert sum(text is not None for text in expected) > 150
-    for case, text, ours in zip(cases, expected, probe([{"template": source, "variables": case} for case in cases]), strict=True):
+    for case, text, ours in zip(
+        cases, expected, probe([{"template": source, "variables": case} for case in cases]), strict=True
+    ):
         assert ours.get("text") == text, (ours, case)
 
 
@@ -192,8 +198,15 @@ def test_a_well_formed_conversation_is_not_mended(path):
 def test_the_language_behaves_as_jinja2_does():
     sources = [line.replace("¶", "\n") for line in Path(__file__).with_name("jinja_cases.txt").read_text().splitlines()]
     people = [{"name": "b", "age": 3}, {"name": "A", "age": 1}, {"name": "c", "age": 2, "pet": {"kind": "cat"}}]
-    variables = {"text": " héllo, Wörld\n", "numbers": [3, 1, 2], "table": {"b": 1, "a": [None, "é🚀"]}, "people": people}
-    for source, ours in zip(sources, probe([{"template": source, "variables": variables} for source in sources]), strict=True):
+    variables = {
+        "text": " héllo, Wörld\n",
+        "numbers": [3, 1, 2],
+        "table": {"b": 1, "a": [None, "é🚀"]},
+        "people": people,
+    }
+    for source, ours in zip(
+        sources, probe([{"template": source, "variables": variables} for source in sources]), strict=True
+    ):
         expected = reference_render(source, variables)
         assert (expected is None) == source.startswith("{# refused #}"), source
         assert ours.get("text") == expected, (source, ours)

@@ -1,11 +1,15 @@
 # conda-forge has no C++ build of XGrammar, so its makers' source package is fetched by hash and built once, beside the
 # rest of the environment, for all presets to share.
 set(xgrammar_requirements "${CMAKE_CURRENT_LIST_DIR}/requirements.txt")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${xgrammar_requirements}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${xgrammar_requirements}"
+                                       "${CMAKE_CURRENT_LIST_DIR}/CMakeLists.txt")
 file(READ "${xgrammar_requirements}" xgrammar_pin)
 string(REGEX REPLACE "^xgrammar==([0-9.]+).*" "xgrammar-\\1" xgrammar_name "${xgrammar_pin}")
 file(REAL_PATH "${PROJECT_SOURCE_DIR}/.env" environments)
-set(xgrammar_prefix "${environments}/${xgrammar_name}")
+file(READ "${CMAKE_CURRENT_LIST_DIR}/CMakeLists.txt" xgrammar_recipe)
+string(SHA256 xgrammar_revision "${xgrammar_pin}${xgrammar_recipe}")
+string(SUBSTRING "${xgrammar_revision}" 0 8 xgrammar_revision)
+set(xgrammar_prefix "${environments}/${xgrammar_name}-${xgrammar_revision}")
 
 function(build_xgrammar)
   file(LOCK "${xgrammar_prefix}.lock" GUARD FUNCTION)
@@ -14,6 +18,7 @@ function(build_xgrammar)
   endif()
   message(STATUS "Fetching and building ${xgrammar_name}, once")
   set(work "${xgrammar_prefix}/work")
+  file(REMOVE_RECURSE "${work}")
   find_program(pip pip HINTS "${environments}/build/bin" "${environments}/tools/bin" NO_CACHE REQUIRED)
   execute_process(COMMAND "${pip}" download --quiet --no-deps --no-binary xgrammar --require-hashes
                           --requirement "${xgrammar_requirements}" --dest "${work}" COMMAND_ERROR_IS_FATAL ANY)
