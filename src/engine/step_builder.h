@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -41,6 +42,14 @@ class StepBuilder {
   int add_draft(const Transcript& text, const DraftNode& node, int parent_row, int source_cell = 0) {
     return add_row({parent_row, text.rotary_position(text.size() - 1 + node.depth), source_cell},
                    {.token = node.token});
+  }
+
+  // Repeats the last row, as its sibling, up to `count` times while the run has room. Returns how often.
+  int pad_run(const Transcript& text, int count) {
+    const Run& run = runs_.back();
+    count = std::min({count, max_tree_rows - run.row_count, text.max_size() - run.length - run.row_count});
+    for (int added = 0; added < count; ++added) add_row(Row(rows_.back()), RowInput(inputs_.back()));
+    return count;
   }
 
   void add_output(int cell) { outputs_.push_back(cell); }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr float least_probability = 0.03F;
 constexpr int max_mtp_steps = max_tree_rows - 1;
-constexpr int expansions_per_step = 3;  // For each sequence.
+constexpr int expansions_per_step = 2;  // For each sequence.
 constexpr int second_echo_depth = 3;
 // While MTP does not pay it is still tried, for this share of the time, to notice when it would.
 constexpr float probing_share = 0.006F;
@@ -110,6 +110,8 @@ Drafter::Choice Drafter::best_choice(float spent) const {
   Choice best{0, tokens / (spent + costs_.verification(base_rows_))};
   for (int count = 1; count <= std::ssize(offers_); ++count) {
     tokens += offers_[count - 1].probability;
+    // A back end records each size of step at some cost, so large steps come in few sizes.
+    if (base_rows_ + count > max_tree_rows && (base_rows_ + count) % 8 != 0) continue;
     const float rate = tokens / (spent + costs_.verification(base_rows_ + count));
     if (rate > best.rate) best = {count, rate};
   }

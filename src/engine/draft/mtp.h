@@ -33,6 +33,7 @@ class MtpDrafter {
   void expand(std::span<const Expansion> expansions, int row_limit);
 
  private:
+  void build_step(std::span<const Expansion> expansions);
   void add_root(Sequence& sequence);
   void add_branches(Sequence& sequence);
 

@@ -11,6 +11,7 @@ struct Card {
   int gibibytes;
   int gigabytes_per_second;
   int eight_bit_teraops;  // Dense, on the tensor cores.
+  int multiprocessors;
 };
 
 // Takes a key or a driver's name, in any case and with any spacing. Null if the card is not known.

@@ -241,6 +241,12 @@ class Planner {
       if (largest > plan.context)
         note(fmt::format("-c {} would also fit, at some cost in speed, slots or memory.", largest));
     }
+    if (options_.slot_count == 0 && plan.slot_count == 1) {
+      PoolShape pools = pool_shape(plan);
+      pools.slot_count = 2;
+      note(fmt::format("Requests run one at a time; -np 2 would leave a context of {}.",
+                       largest_context(lineup, pools, max_context())));
+    }
     if (plan.mtp && options_.context == 0) {
       PoolShape pools = pool_shape(plan);
       pools.mtp = false;

@@ -50,13 +50,13 @@ DeviceProfile gpu_profile(const GpuInfo& gpu) {
 }
 
 DeviceProfile absent_profile(const Card& card, int index) {
-  // A driver keeps some of the memory for itself.
+  // A driver keeps some of the memory for itself, and a context grows with the card.
   return {.kind = DeviceKind::cuda,
           .index = index,
           .name = std::string(card.key),
           .present = false,
           .memory_bytes = (size_t{1024} * card.gibibytes - 512) * mebibyte,
-          .overhead_bytes = 512 * mebibyte,
+          .overhead_bytes = (224 + card.multiprocessors * size_t{3} / 2) * mebibyte,
           .bytes_per_second = card.gigabytes_per_second * 1e9,
           .prefill_flops = card.eight_bit_teraops * 1e12 * sustained_share};
 }

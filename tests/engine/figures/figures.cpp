@@ -1,0 +1,153 @@
+// Not tests: each prints a table for the docs. Choose one with --gtest_filter.
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "engine/support/test_engine.h"
+#include "model/support/probe.h"
+#include "model/support/references.h"
+#include "support/paths.h"
+
+namespace pergola::testing {
+namespace {
+
+DeviceKind best_device() { return list_gpus().empty() ? DeviceKind::cpu : DeviceKind::cuda; }
+
+void print_cache_divergence(const std::string& model, std::span<const std::vector<Token>> rows) {
+  const auto probe = [&](KvFormat format) { return Probe(model, {.devices = {best_device()}, .kv_format = format}); };
+  const std::vector<std::string> types = {"8", "8,6", "7", "6", "6,4", "5", "4", "3", "2"};
+  std::vector<double> sums(types.size());
+  for (const std::vector<Token>& row : rows) {
+    const std::vector<float> expected = probe({}).by_prefill(row, 512);
+    for (size_t index = 0; index < types.size(); ++index) {
+      const std::vector<float> logits = probe(parse_kv_format(types[index])).by_prefill(row, 512);
+      sums[index] += mean_divergence(expected, logits, static_cast<int>(logits.size() / row.size()));
+    }
+  }
+  for (size_t index = 0; index < types.size(); ++index)
+    fmt::println("--kv {}: {:.2g}", types[index], sums[index] / rows.size());
+}
+
+TEST(CacheDivergence, Fixture) {
+  print_cache_divergence(shared_path("fixtures/dense-bf16"), std::vector(1, passage_tokens()));
+}
+
+TEST(CacheDivergence, SmolLm2) {
+  const std::vector<std::vector<Token>> rows = smollm2_rows();
+  print_cache_divergence(smollm2_location(), std::vector{rows.at(0), rows.at(10), rows.at(20), rows.at(30)});
+}
+
+struct Way {
+  const char* name;
+  Speculation speculation;
+  FixedDrafts drafts;
+};
+
+struct Workload {
+  const char* name;
+  int request_count;
+  bool sampled;
+  std::function<Request(TestEngine&, int index)> make_request;
+};
+
+void print_tokens_per_round(const std::string& model, const std::vector<Way>& ways,
+                            const std::vector<Workload>& workloads) {
+  spdlog::set_level(spdlog::level::warn);
+  for (const Way& way : ways) {
+    fmt::print("{:18}", way.name);
+    for (const Workload& workload : workloads) {
+      TestEngine engine(small_options(best_device(), way.speculation), model);
+      double tokens = 0;
+      int rounds = 0;
+      for (int index = 0; index < workload.request_count; ++index) {
+        Request request = workload.make_request(engine, index);
+        request.fixed_drafts = way.drafts;
+        if (workload.sampled)
+          request.sampler = {.temperature = 1, .top_k = 20, .top_p = 0.95F, .seed = static_cast<uint64_t>(index)};
+        const Reply reply = engine.run(request);
+        if (&way == ways.data() && index < 2)
+          ::testing::Test::RecordProperty(fmt::format("{}-{}", workload.name, index), engine.text(reply));
+        tokens += reply.timings.output_tokens - 1;
+        rounds += reply.timings.rounds;
+      }
+      fmt::print("  {} {:.2f}", workload.name, tokens / rounds);
+    }
+    fmt::println("");
+  }
+}
+
+TEST(TokensPerRound, Fixture) {
+  const auto asking = [](std::string (*task)(int index)) {
+    return [task](TestEngine& engine, int index) { return engine.request(question(task(index))); };
+  };
+  print_tokens_per_round(
+      shared_path("fixtures/gguf/dense-Q4_K_M.gguf"),
+      {{"MTP chain of 3", Speculation::mtp, {3, 0}},
+       {"MTP chain of 7", Speculation::mtp, {7, 0}},
+       {"MTP chain of 15", Speculation::mtp, {15, 0}},
+       {"MTP tree, 8 rows", Speculation::mtp, {7, 8}},
+       {"lookup, 16 rows", Speculation::lookup, {0, 16}},
+       {"both, 8 rows", Speculation::automatic, {4, 8}},
+       {"both, 16 rows", Speculation::automatic, {6, 16}}},
+      {{"code", 12, true, asking([](int) { return std::string("Write some Python."); })},
+       {"edit", 12, false, asking([](int index) { return "Rename raise to return:\n" + python_source(2, index); })},
+       {"copy", 12, false, asking([](int index) { return "Repeat: " + python_source(2, index); })}});
+}
+
+const std::string smollm2_answer = "<|im_start|>assistant\n";
+
+// The reply is begun for it, or so small a model explains the file instead.
+Request smollm2_edit(TestEngine& engine, int index) {
+  const std::vector<Token> row = smollm2_rows().at(24 + index);
+  const std::string file = engine.tokenizer().decode(std::span(row).first(200));
+  const std::string start = engine.tokenizer().decode(std::span(row).first(8));
+  return engine.request(turn("user", "Fix any spelling mistakes in this file:\n```\n" + file + "\n```") +
+                            smollm2_answer + "```\n" + start,
+                        180);
+}
+
+TEST(TokensPerRound, SmolLm2) {
+  const auto asking = [](const char* task) {
+    return [task](TestEngine& engine, int) { return engine.request(turn("user", task) + smollm2_answer, 128); };
+  };
+  print_tokens_per_round(smollm2_location(), {{"lookup, 16 rows", Speculation::lookup, {0, 16}}},
+                         {{"prose", 2, true, asking("Write a story about a lighthouse keeper.")},
+                          {"code", 2, true, asking("Write a Python class for a linked list.")},
+                          {"edit", 4, false, smollm2_edit}});
+}
+
+// The best of several runs each, taken in turn.
+void print_speedup(const std::string& model, const std::function<Request(TestEngine&)>& make_request) {
+  spdlog::set_level(spdlog::level::warn);
+  TestEngine plain(small_options(best_device(), Speculation::off), model);
+  TestEngine drafting(small_options(best_device()), model);
+  std::array<double, 2> rates = {};
+  Reply reply;
+  for (int run = 0; run < 10; ++run) {
+    TestEngine& engine = run % 2 == 0 ? plain : drafting;
+    reply = engine.run(make_request(engine));
+    rates[run % 2] = std::max(rates[run % 2], (reply.timings.output_tokens - 1) / reply.timings.output_seconds);
+  }
+  const Timings& timings = reply.timings;
+  fmt::println("off {:.1f}, auto {:.1f} tokens/s: {:.3f} times. {} tokens, {} rounds, {} of {} drafts accepted",
+               rates[0], rates[1], rates[1] / rates[0], timings.output_tokens, timings.rounds, timings.accepted_tokens,
+               timings.drafted_tokens);
+}
+
+TEST(Speedup, SmolLm2Edits) {
+  print_speedup(smollm2_location(), [](TestEngine& engine) { return smollm2_edit(engine, 0); });
+}
+
+TEST(Speedup, NothingAccepted) {
+  print_speedup(
+      best_device() == DeviceKind::cpu ? "synthetic:0.8b:q4_k_m" : "synthetic:9b:exl3-4.0", [](TestEngine& engine) {
+        Request request = engine.request(std::vector<Token>{5, 6, 7}, best_device() == DeviceKind::cpu ? 64 : 512);
+        request.ignore_eos = true;
+        request.sampler.presence_penalty = 100;
+        return request;
+      });
+}
+
+}  // namespace
+}  // namespace pergola::testing
