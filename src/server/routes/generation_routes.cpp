@@ -65,7 +65,8 @@ void generate(const Call& call, const Protocol& protocol) {
   const bool streamed = body["stream"].boolean_or(false);
   const ModelHost::Lease model = call.acquire(request.model);
   const std::unique_ptr<ReplyWriter> writer = protocol.make_writer({body, request, model->tokenizer()});
-  if (model->engine().status().queued >= call.settings.max_queue) {
+  const EngineStatus status = model->engine().status();
+  if (status.running + status.queued - model->card()->plan.slot_count >= call.settings.max_queue) {
     throw http::Refusal(503,
                         fmt::format("{} requests are already waiting; try again shortly", call.settings.max_queue));
   }

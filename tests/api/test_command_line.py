@@ -1,0 +1,130 @@
+import os
+import pty
+import re
+import subprocess
+
+import pytest
+from harness import GREETING, PROGRAM, ROOT, TINY, Server, run
+
+GREEDY = ["--temp", 0, "-c", 512]
+
+
+def test_run_keeps_thinking_off_standard_output():
+    result = run("run", TINY, "-p", "Hello", *GREEDY)
+    assert (result.returncode, result.stdout, result.stderr.strip()) == (0, GREETING + "\n", "I will say hello.")
+
+
+def test_run_obeys_the_limit():
+    result = run("run", TINY, "-p", "Count to 40.", "--reasoning", "off", "-n", 4, *GREEDY)
+    assert result.stdout == "1, 2\n" and "cut off" in result.stderr
+
+
+def test_prompts_as_editors_save_them(tmp_path):
+    saved = b"\xef\xbb\xbfRepeat: def total(values):\r\n    result = 0\r\n"
+    (tmp_path / "prompt.txt").write_bytes(saved)
+    for source in ([], ["-f", tmp_path / "prompt.txt"]):
+        assert run("run", TINY, *source, *GREEDY, stdin=saved).stdout == "def total(values):\n    result = 0\n"
+    assert "not UTF-8" in run("run", TINY, stdin="Hello".encode("utf-16")).stderr
+
+
+def test_a_chat_in_a_terminal():
+    ours, theirs = pty.openpty()
+    arguments = [PROGRAM, "run", TINY, *map(str, GREEDY)]
+    with subprocess.Popen(arguments, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+
+        def until_prompt():
+            seen = b""
+            while not seen.endswith(b"> "):
+                seen += os.read(ours, 4096)
+            return seen.decode()
+
+        until_prompt()
+        for line, reply in ((b"Hi\n", GREETING), (b"Count to 5.\n", "1, 2, 3, 4, 5")):
+            os.write(ours, line)
+            assert reply in until_prompt()
+        os.write(ours, b"/exit\n")
+        assert process.wait(60) == 0
+    os.close(ours)
+
+
+def plan(*arguments):
+    result = run("plan", "synthetic:9b:exl3-4.0", "--devices", "rtx3060", *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_llama_servers_spellings_mean_the_same():
+    ours = plan("--kv", "8,4", "--ctx-size=32768", "--spec", "mtp")
+    theirs = "-ctk q8_0 -ctv Q4_0 -c 32K -ngl 99 -fa on --jinja -kvu -b 2048 --spec-type draft-mtp -fa --no-mmap"
+    assert plan(*theirs.split()) == ours != plan()
+
+
+def test_a_llama_server_command_line_serves():
+    flags = (
+        "-ngl all -fa auto -np 2 -ub 256 --jinja --metrics --cache-ram 512 --top-k 40 --min-p 0.05 --seed -1 -a qwen"
+    )
+    with Server("-m", TINY, *flags.split()) as server:
+        properties = server.get("/props").json
+    assert (properties["total_slots"], properties["model_alias"], properties["plan"]["prefill_rows"]) == (
+        2,
+        "qwen",
+        256,
+    )
+    assert {"top_k": 40, "min_p": 0.05}.items() <= properties["default_generation_settings"]["params"].items()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("-c lots", "--ctx-size: expected a whole number"),
+        ("-c 32.768", "--ctx-size"),
+        ("--temp 0,7", "--temp: expected a number"),
+        ("--kv 9", "--kv"),
+        ("-fa maybe", "--flash-attn"),
+        ("-ts 4;3", "--tensor-split"),
+        ("--port 70000", "--port"),
+        ("-ctx 4096", "no option -ctx"),
+        ("-c --jinja", "-c needs a value"),
+        ("--chat-template-kwargs {", "--chat-template-kwargs"),
+        ("--chat-template-file absent.jinja", "absent.jinja"),
+        ("--models-dir absent", "absent"),
+        ("extra", "extra"),
+    ],
+)
+def test_a_bad_option_is_named(arguments, words):
+    result = run("serve", TINY, *arguments.split())
+    assert result.returncode == 1 and words in result.stderr
+
+
+def test_a_bad_model_or_a_taken_port_is_named(tiny, tmp_path):
+    (tmp_path / "notes.gguf").write_text("These are not the weights that you are looking for.")
+    for model in (tmp_path / "absent", tmp_path / "notes.gguf"):
+        result = run("serve", model, "--port", 0)
+        assert result.returncode == 1 and model.name in result.stderr
+    assert f"port {tiny.port}" in run("serve", TINY, "--port", tiny.port).stderr
+
+
+def test_a_config_file(tmp_path):
+    file = tmp_path / "pergola.toml"
+    lines = ["version = 1", "Ctx_Size = 4096  # tokens", "port = 9", "jinja = true", "[Plan]", "kv = [6, 4]"]
+    file.write_bytes(b"\xef\xbb\xbf" + "\r\n".join([*lines, "[serve]", 'kv = "f16"']).encode())
+    assert plan("--config", file) == plan("-c", 4096, "--kv", "6,4")
+    assert plan("-c", 2048, "--config", file) == plan("-c", 2048, "--kv", "6,4")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("ctx-sise = 1", "ctx-sise"), ('kv = "9"', "kv"), ("[sreve]\nport = 1", "sreve"), ("version = 2", "version 1")],
+)
+def test_a_bad_config_file(tmp_path, text, words):
+    (tmp_path / "pergola.toml").write_text(text)
+    result = run("plan", TINY, "--config", tmp_path / "pergola.toml")
+    assert result.returncode == 1 and "pergola.toml" in result.stderr and words in result.stderr
+
+
+@pytest.mark.parametrize("command", ["serve", "run", "plan", "pull"])
+def test_the_manual_has_every_option(command):
+    manual = (ROOT / "docs/options.md").read_text()
+    names = set(re.findall(r"^ +(--[\w-]+)", run(command, "--help").stdout, re.MULTILINE)) - {"--help"}
+    assert names and {name for name in names if not re.search(rf"`{name}[ `]", manual)} == set()
