@@ -27,6 +27,11 @@ def test_prompts_as_editors_save_them(tmp_path):
     assert "not UTF-8" in run("run", TINY, stdin="Hello".encode("utf-16")).stderr
 
 
+def test_a_prompt_and_piped_text():
+    assert run("run", TINY, "-p", "Hello", "-f", "-", "-n", 0, *GREEDY, stdin=b"x " * 600).stderr.count("exceeds") == 1
+    assert "-f -" in run("run", TINY, "-p", "Hello", *GREEDY, stdin=b"Text").stderr
+
+
 def test_a_chat_in_a_terminal():
     ours, theirs = pty.openpty()
     arguments = [PROGRAM, "run", TINY, *map(str, GREEDY)]
@@ -49,7 +54,7 @@ def test_a_chat_in_a_terminal():
 
 
 def plan(*arguments):
-    result = run("plan", "synthetic:9b:exl3-4.0", "--devices", "rtx3060", *arguments)
+    result = run("plan", "synthetic:9b:exl3-4.0", "--devices", "rtx3060", "--cache-ram", "1G", *arguments)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -107,7 +112,7 @@ def test_a_bad_model_or_a_taken_port_is_named(tiny, tmp_path):
 
 def test_a_config_file(tmp_path):
     file = tmp_path / "pergola.toml"
-    lines = ["version = 1", "Ctx_Size = 4096  # tokens", "port = 9", "jinja = true", "[Plan]", "kv = [6, 4]"]
+    lines = ["version = 1", "Ctx_Size = 4096  # tokens", "port\u00a0=\u00a09", "jinja = true", "[Plan]", "kv = [6, 4]"]
     file.write_bytes(b"\xef\xbb\xbf" + "\r\n".join([*lines, "[serve]", 'kv = "f16"']).encode())
     assert plan("--config", file) == plan("-c", 4096, "--kv", "6,4")
     assert plan("-c", 2048, "--config", file) == plan("-c", 2048, "--kv", "6,4")

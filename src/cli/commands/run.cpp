@@ -1,5 +1,6 @@
 #include <editline/readline.h>
 #include <spdlog/spdlog.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <clocale>
@@ -120,6 +121,11 @@ int run(RunSettings& settings) {
   server::GenerationRequest request;
   if (!settings.system.empty()) request.conversation.messages.push_back({Role::system, {{settings.system}}});
   if (prompt) {
+    // Reading it unasked would hang a script whose standard input is an idle pipe.
+    int unread = 0;
+    if (isatty(STDIN_FILENO) == 0 && ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread > 0) {
+      spdlog::warn("standard input is not part of the prompt; add `-f -` if it should be");
+    }
     request.conversation.messages.push_back({Role::user, {{*prompt}}});
     answer(model, request);
   } else {

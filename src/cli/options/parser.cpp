@@ -54,7 +54,8 @@ void apply_item(const Option& option, const std::vector<std::string>& values, co
 // line gives are left to it.
 void apply_file(const std::string& path, const Declared& chosen, const std::list<Declared>& all,
                 const std::set<const Option*>& given) {
-  std::istringstream text(read_text_file(path));
+  // Lines copied from a web page come with no-break spaces.
+  std::istringstream text(CLI::detail::find_and_replace(read_text_file(path), "\u00A0", " "));
   for (const CLI::ConfigItem& item : CLI::ConfigTOML().from_config(text)) {
     if (item.name == "++" || item.name == "--") continue;  // CLI11's marks for a section's start and end.
     const std::string section = plain_name(fmt::to_string(fmt::join(item.parents, ".")));
