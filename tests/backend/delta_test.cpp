@@ -87,7 +87,7 @@ class Layer {
     rig_.run({.kind = StepKind::settle, .runs = runs_}, {}, [&] { rig_->settle(layer_); });
   }
 
-  // The greatest relative error of any row so far.
+  // The greatest relative error of any row so far, over that row's condition number.
   double error() const { return error_; }
 
   static std::vector<float> row(const std::vector<float>& rows, ptrdiff_t index, ptrdiff_t count = 1) {
@@ -136,10 +136,11 @@ class Layer {
     }
   }
 
-  // Appends the oracle's operand for each row.
-  void predict(StepKind kind, const Branches& part, std::vector<double>& operands) {
+  // Appends the oracle's operand and condition number for each row.
+  void predict(StepKind kind, const Branches& part, std::vector<double>& operands, std::vector<double>& conditions) {
     DeltaProducts products;
-    for (size_t i = 0; i < products.size(); ++i) products.at(i) = rig_.expected_products(inputs_.at(i), part.embeddings);
+    for (size_t i = 0; i < products.size(); ++i)
+      products.at(i) = rig_.expected_products(inputs_.at(i), part.embeddings);
     Sequence& sequence = sequences_[part.slot];
     sequence.verified.clear();
     for (size_t index = 0; index < part.parents.size(); ++index) {
@@ -152,6 +153,7 @@ class Layer {
       DeltaOracle& oracle = kind == StepKind::decode ? sequence.verified.back() : sequence.committed;
       const std::vector<double> operand = oracle.advance(products, index);
       operands.insert(operands.end(), operand.begin(), operand.end());
+      conditions.push_back(oracle.condition());
     }
   }
 
@@ -159,15 +161,20 @@ class Layer {
     describe(parts);
     std::vector<float> rows;
     std::vector<double> operands;
+    std::vector<double> conditions;
     for (const Branches& part : parts) {
       rows.insert(rows.end(), part.embeddings.begin(), part.embeddings.end());
-      predict(kind, part, operands);
+      predict(kind, part, operands, conditions);
     }
     // Under one program number, so that recordings are replayed on other trees.
     std::vector<float> added = rig_.sublayer(
         {.kind = kind, .runs = runs_, .rows = rows_}, rows, first_, [&] { rig_->recur(first_, layer_, last_); }, last_,
         0);
-    error_ = std::max(error_, worst_row_error(added, multiplied(output_, operands), hidden_size));
+    const std::vector<double> expected = multiplied(output_, operands);
+    for (ptrdiff_t index = 0; index < std::ssize(conditions); ++index) {
+      const auto expected_row = std::span(expected).subspan(index * hidden_size, hidden_size);
+      error_ = std::max(error_, relative_error(row(added, index), expected_row) / conditions[index]);
+    }
     return added;
   }
 
@@ -240,7 +247,9 @@ TEST_P(Delta, ChunksAgreeWithSteps) {
   const std::vector<float> chunked = layer.prefill(0, rows);
   const Parents parents = chain(max_tree_rows);
   for (ptrdiff_t step = 0; step < step_count; ++step) {
-    const auto part = [&](const std::vector<float>& all) { return Layer::row(all, step * max_tree_rows, max_tree_rows); };
+    const auto part = [&](const std::vector<float>& all) {
+      return Layer::row(all, step * max_tree_rows, max_tree_rows);
+    };
     const std::vector<float> stepped =
         layer.decode({{1, parents, part(rows), step == 0 ? Path() : path_to(parents, max_tree_rows - 1)}});
     EXPECT_LT(relative_error(stepped, widen(part(chunked))), tolerance) << "step " << step;
@@ -262,8 +271,9 @@ TEST_P(Delta, ARowIsTheSameInATreeAsAloneAfterItsAncestors) {
     const std::vector<float> prompt = layer.embeddings(5);
     const std::vector<float> rows = layer.embeddings(parents.size());
     layer.prefill(0, prompt);
-    const std::vector<float> together = layer.decode(
-        {{7, chain(3), layer.embeddings(3)}, {0, parents, rows}, {6, chain(16), layer.embeddings(16)}});
+    const std::vector<float> step =
+        layer.decode({{7, chain(3), layer.embeddings(3)}, {0, parents, rows}, {6, chain(16), layer.embeddings(16)}});
+    const std::vector<float> together = Layer::row(step, 3, max_tree_rows);
     int slot = 0;
     for (const int leaf : {5, 6, 9, 12, 15}) {
       layer.prefill(++slot, prompt);

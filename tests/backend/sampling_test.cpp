@@ -89,7 +89,7 @@ std::vector<Draw> every_kind_of_draw(uint64_t seed) {
       {},
       {.top_k = 2, .top_p = 0.1F, .top_token_count = max_top_tokens},
       {.temperature = 1, .top_k = 20, .top_p = 0.95F},
-      {.temperature = 0.7F, .top_k = 20, .top_p = 0.4F, .top_token_count = 5},
+      {.temperature = 0.7F, .top_k = 20, .top_p = 0.43F, .top_token_count = 5},
       {.temperature = 1, .top_k = 1},
       {.temperature = 1, .top_k = 3, .top_token_count = 0},
       {.temperature = 2, .top_k = 64},
@@ -234,8 +234,8 @@ TEST_P(Sampling, PicksFollowTheSoftmax) {
   Head head(kind(), 512);
   head.set_state(random_values(hidden_size, 4, 1.5F));
   constexpr int draw_count = 100 * max_decode_rows;
-  for (const Draw& kind_of_draw : {Draw{.temperature = 1, .top_k = 20, .top_p = 0.95F},
-                                   Draw{.temperature = 0.8F, .min_p = 0.03F}}) {
+  for (const Draw& kind_of_draw :
+       {Draw{.temperature = 1, .top_k = 20, .top_p = 0.95F}, Draw{.temperature = 0.8F, .min_p = 0.03F}}) {
     std::map<Token, int> counts;
     std::vector<Draw> draws(max_decode_rows, kind_of_draw);
     for (int i = 0; i < draw_count; ++i) {

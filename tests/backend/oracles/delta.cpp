@@ -59,25 +59,31 @@ std::vector<double> DeltaOracle::advance(const DeltaProducts& products, size_t r
   const auto group = [&](int index) { return std::span(convolved).subspan(index * width, width); };
 
   std::vector<double> outputs;
+  double exposure = 0;  // The outputs' square sum, had each query met the state as a random one does.
   for (int head = 0; head < config.value_head_count; ++head) {
     const size_t cell = row * config.value_head_count + head;
     const Head query = with_length(group(config.key_head(head)), 1 / std::sqrt(width));
     const Head key = with_length(group(config.key_head_count + config.key_head(head)), 1);
     const auto value = group(2 * config.key_head_count + head);
     const double decay = std::exp(weights_->decay[head] * std::log1p(std::exp(a[cell] + weights_->time_bias[head])));
+    const auto state = std::span(states_).subspan(head * width * width, width * width);
     Head readout;
     for (size_t column = 0; column < width; ++column) {
-      const auto state = std::span(states_).subspan((head * width + column) * width, width);
-      const double correction = sigmoid(b[cell]) * (value[column] - decay * dot(state, key));
-      for (size_t i = 0; i < width; ++i) state[i] = decay * state[i] + key[i] * correction;
-      readout[column] = dot(state, query);
+      const auto cells = state.subspan(column * width, width);
+      const double correction = sigmoid(b[cell]) * (value[column] - decay * dot(cells, key));
+      for (size_t i = 0; i < width; ++i) cells[i] = decay * cells[i] + key[i] * correction;
+      readout[column] = dot(cells, query);
     }
     const double scale = 1 / std::sqrt(dot(readout, readout) / width + weights_->epsilon);
+    const double uncancelled = std::max(dot(state, state) * dot(query, query) / width, dot(readout, readout)) / width;
     for (size_t column = 0; column < width; ++column) {
       const double gate = gates[cell * width + column];
-      outputs.push_back(readout[column] * scale * weights_->norm[column] * gate * sigmoid(gate));
+      const double gain = scale * weights_->norm[column] * gate * sigmoid(gate);
+      outputs.push_back(readout[column] * gain);
+      exposure += uncancelled * gain * gain;
     }
   }
+  condition_ = std::max(std::sqrt(exposure / dot(outputs, outputs)), 1.0);
   return outputs;
 }
 

@@ -33,12 +33,17 @@ class DeltaOracle {
   // Commits one row, and returns out_proj's input for it.
   std::vector<double> advance(const DeltaProducts& products, size_t row);
 
+  // How many times the last row magnified the relative errors of its inputs; at least 1. A query can be nearly
+  // orthogonal to all that a head remembers, and the norm then blows up what little the cancellation left.
+  double condition() const { return condition_; }
+
  private:
   std::vector<double> convolve(std::span<const double> mixed);
 
   const DeltaWeights* weights_;
   std::vector<double> window_;  // [channel][tap]
   std::vector<double> states_;  // [value head][value][key]
+  double condition_ = 1;
 };
 
 }  // namespace pergola::testing
