@@ -56,13 +56,16 @@ HWY_INLINE void store_halves(Floats value, void* destination) {
   store_bytes(hn::DemoteTo(halves, value), halves, destination);
 }
 
-// Asks early for the `Bytes` that a stream will reach in a while. Alone, the hardware stops at each 4 KiB boundary.
+// Into the second-level cache.
 template <int Bytes>
-HWY_INLINE void prefetch_ahead(const std::byte* position) {
-  constexpr int distance = 4096;
+HWY_INLINE void prefetch(const std::byte* position) {
   PERGOLA_UNROLL
-  for (int offset = 0; offset < Bytes; offset += cache_line_bytes) __builtin_prefetch(position + distance + offset);
+  for (int offset = 0; offset < Bytes; offset += cache_line_bytes) __builtin_prefetch(position + offset, 0, 2);
 }
+
+// How far ahead to prefetch in a loop that waits for memory, and in one that reads more slowly than memory delivers.
+inline constexpr int near_prefetch = 512;
+inline constexpr int far_prefetch = 4096;
 
 // For counts that are a multiple of `lanes`, as in all that follows.
 HWY_INLINE float sum_of_squares(const float* values, int count) {

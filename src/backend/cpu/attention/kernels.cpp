@@ -83,7 +83,7 @@ void expand_codes(const KvBlock& block, std::byte* lines) {
   const Floats lowest = splat(1.0F / (1 << Bits) - 1);
   for (int first = 0; first < block.head_size; first += kv_group) {
     const std::byte* source = block.bytes + first / kv_group * Bits * word_line_bytes;
-    prefetch_ahead<Bits * word_line_bytes>(source);
+    prefetch<Bits * word_line_bytes>(source + far_prefetch);
     for (int column = 0; column < block_tokens; column += lanes) {
       // Keys have a scale for each column, and values one for each line.
       HWY_ALIGN float scales[Keys ? lanes : kv_group];
@@ -149,7 +149,7 @@ HWY_NOINLINE void multiply_lines(const LineProduct& product, int row_count) {
     }
     const std::byte* source = product.lines + 2 * column;
     for (int line = 0; line < product.line_count; ++line, source += line_bytes) {
-      prefetch_ahead<2 * tile_vectors * lanes>(source);
+      prefetch<2 * tile_vectors * lanes>(source + far_prefetch);
       Floats entries[tile_vectors];
       PERGOLA_UNROLL
       for (int vector = 0; vector < tile_vectors; ++vector) entries[vector] = load_halves(source + 2 * vector * lanes);

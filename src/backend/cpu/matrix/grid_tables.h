@@ -5,8 +5,8 @@
 
 #include "formats/grids.h"
 
-// GGUF's grids with each weight as a three-bit index into a list of levels, so that one 32-bit lookup gives a whole
-// entry. A fourth bit, the sign, picks the list's upper half.
+// GGUF's grids with each weight as an index into a list of levels, so that a whole entry fits 16 bits. The
+// sign picks the list's upper half.
 namespace pergola::cpu {
 
 using Levels = std::array<int8_t, 16>;
@@ -18,15 +18,16 @@ inline constexpr Levels iq2_levels = {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43};
 inline constexpr Levels iq3_xxs_levels = {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62};
 inline constexpr Levels iq3_s_levels = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
 
-// Weights 0 to 3 go to the low nibbles of an entry's bytes, and 4 to 7 to the high ones.
+// Nibbles 0, 2, 1 and 3 of an entry are weights 0 to 3. In an entry of eight, each nibble's upper half is the weight
+// four places on. One spare entry lets the last be read as a word.
 template <typename Entry, size_t Size>
-constexpr std::array<uint32_t, Size> index_grid(const std::array<Entry, Size>& grid, const Levels& values) {
-  std::array<uint32_t, Size> table = {};
+constexpr std::array<uint16_t, Size + 1> index_grid(const std::array<Entry, Size>& grid, const Levels& values) {
+  std::array<uint16_t, Size + 1> table = {};
   for (size_t entry = 0; entry < Size; ++entry) {
     for (size_t weight = 0; weight < sizeof(Entry); ++weight) {
-      uint32_t index = 0;
+      size_t index = 0;
       while (values.at(index) != static_cast<int8_t>(grid[entry] >> (8 * weight))) ++index;
-      table[entry] |= index << (weight % 4 * 8 + weight / 4 * 4);
+      table[entry] |= index << (weight % 2 * 8 + weight / 2 % 2 * 4 + weight / 4 * 2);
     }
   }
   return table;

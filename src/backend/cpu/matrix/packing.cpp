@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "backend/cpu/matrix/word_order.h"
 #include "core/error.h"
 #include "core/numeric.h"
 
@@ -183,17 +184,18 @@ class StripPacker {
     const size_t fibre_bytes = layout_.fibre_bytes();
     const size_t stub_bytes = block_bytes % 4;
     const size_t word_bytes = block_bytes - stub_bytes;
-    const bool stub_last = is_plain(matrix_.type) || matrix_.type == TensorType::exl3 ||
-                           matrix_.type == TensorType::q3_k || matrix_.type == TensorType::q6_k;
-    for (const std::byte* block = fibres; block < fibres + fibre_bytes; block += block_bytes) {
-      const std::byte* words = block + (stub_last ? 0 : stub_bytes);
-      const std::byte* stub = block + (stub_last ? word_bytes : 0);
-      for (size_t offset = 0; offset < word_bytes; offset += 4) {
-        for (size_t lane = 0; lane < width; ++lane, panel += 4)
-          std::memcpy(panel, words + lane * fibre_bytes + offset, 4);
+    const bool ends_panel = is_plain(matrix_.type) || matrix_.type == TensorType::exl3;
+    const bool ends_block = ends_panel || matrix_.type == TensorType::q3_k || matrix_.type == TensorType::q6_k;
+    for (const std::byte* block = fibres; block < fibres + fibre_bytes; block += block_bytes, panel += block_bytes * width) {
+      const std::byte* words = block + (ends_block ? 0 : stub_bytes);
+      for (size_t word = 0; word < word_bytes / 4; ++word) {
+        std::byte* line = panel + ((ends_panel ? 0 : stub_bytes) + size_t{4} * places_[word]) * width;
+        for (size_t lane = 0; lane < width; ++lane) std::memcpy(line + 4 * lane, words + lane * fibre_bytes + 4 * word, 4);
       }
+      const std::byte* stub = block + (ends_block ? word_bytes : 0);
+      std::byte* stubs = panel + (ends_panel ? word_bytes * width : 0);
       for (size_t lane = 0; lane < width; ++lane) {
-        for (size_t offset = 0; offset < stub_bytes; ++offset) *panel++ = stub[lane * fibre_bytes + offset];
+        for (size_t offset = 0; offset < stub_bytes; ++offset) *stubs++ = stub[lane * fibre_bytes + offset];
       }
     }
   }
@@ -202,6 +204,7 @@ class StripPacker {
 
   const Matrix& matrix_;
   const Layout& layout_;
+  std::array<uint8_t, max_block_words> places_ = word_places(matrix_.type, layout_.block.bytes / 4);
   std::vector<std::byte> stored_;
   std::vector<std::byte> fibres_;
 };

@@ -86,7 +86,7 @@ struct FixedPoint {
   static constexpr int zero_point = 0;
   static constexpr int width = 2;
   static constexpr BlockGeometry block = fixed_point_block;
-  static constexpr int direct_rows = std::numeric_limits<int>::max();
+  static constexpr int direct_rows = 128;  // Beyond this, prefetching costs more than it gains.
 
   static constexpr int place(int line, int panel) { return (line * width + panel) * vector_bytes; }
   static constexpr int scale_place(int panel) { return place(Math::lines, 0) + panel * lanes * 2; }

@@ -12,6 +12,7 @@
 
 #include "backend/cpu/matrix/kernels.h"
 #include "backend/cpu/simd-inl.h"
+#include "core/numeric.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace pergola::cpu::HWY_NAMESPACE {
@@ -56,6 +57,17 @@ using ArithmeticOf = Arithmetic<has_vnni && Kind == Codes::narrow ? Codes::full 
 //   the block's address as its first member,
 //   codes(group, line, panel), scale(group, panel), and offset(group, panel) if it is affine.
 
+// Formats whose lines share work have `two_lines` in place of `codes`.
+template <typename Format>
+HWY_INLINE void decode_lines(const Format& block, int group, int line, int panel, Words* lines) {
+  if constexpr (requires { &Format::two_lines; }) {
+    block.two_lines(group, line / 2, lines);
+  } else {
+    lines[0] = block.codes(group, line, panel);
+    lines[1] = block.codes(group, line + 1, panel);
+  }
+}
+
 // Adds the dot products of two lines of weights with their broadcast activations.
 template <Codes Kind>
 HWY_INLINE Integers add_products(Integers sum, const Words (&weights)[2], const Integers (&values)[2]) {
@@ -92,104 +104,134 @@ struct Tile {
   size_t operand_stride;
   float* products;
   size_t product_stride;
-  bool resume;    // The products already hold the sums of earlier inputs.
-  bool prefetch;  // The weights come from main memory.
+  bool resume;  // The products already hold the sums of earlier inputs.
+  // Weights to fetch from main memory on the way, if any, and how far to move on through them with each two lines.
+  const std::byte* ahead;
+  int ahead_step;
 };
 
 template <typename Format>
 inline constexpr int panel_block_bytes = Format::block.bytes * Format::width * lanes;
 
-// Multiplies `Rows` rows by a run of blocks.
-template <typename Format, int Rows>
-HWY_NOINLINE void multiply_tile(const Tile& tile) {
-  using Math = Format::Math;
-  constexpr int width = Format::width;
-  constexpr int groups = Format::block.weights / Math::group;
-  constexpr int group_bytes = panel_block_bytes<Format> / groups;
+// How many times the inner loop turns for a block, and the bytes of weights that a turn uses up.
+template <typename Format>
+inline constexpr int block_turns = Format::block.weights / Format::Math::group * Format::Math::lines / 2;
+template <typename Format>
+inline constexpr int turn_bytes = divide_up(panel_block_bytes<Format>, block_turns<Format>);
 
-  Floats totals[Rows][width];
-  PERGOLA_UNROLL
-  for (int index = 0; index < Rows * width; ++index) {
-    const float* place = tile.products + index / width * tile.product_stride + index % width * lanes;
-    totals[index / width][index % width] = tile.resume ? load(place) : hn::Zero(floats);
+// The running sums of `Rows` rows, through one group after another.
+template <typename Format, int Rows, bool Prefetches>
+struct TileSums {
+  using Math = Format::Math;
+  static constexpr int width = Format::width;
+
+  const Tile& tile;
+  const std::byte* operand = tile.operand;
+  const std::byte* ahead = tile.ahead;
+  Floats totals[Rows][width] = {};
+
+  HWY_INLINE float* place(int row, int panel) const { return tile.products + row * tile.product_stride + panel * lanes; }
+  HWY_INLINE const Math::Operand& activations(int row) const {
+    return *reinterpret_cast<const Math::Operand*>(operand + row * tile.operand_stride);
   }
 
-  const std::byte* weights = tile.weights;
-  const std::byte* operand = tile.operand;
-  for (int remaining = tile.block_count; remaining > 0; --remaining, weights += panel_block_bytes<Format>) {
-    const Format block = {weights};
-    for (int group = 0; group < groups; ++group, operand += sizeof(typename Math::Operand)) {
-      if (tile.prefetch) prefetch_ahead<group_bytes>(weights + group * group_bytes);
-      const typename Math::Operand* rows[Rows];
-      Integers sums[Rows][width];
-      PERGOLA_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        rows[row] = reinterpret_cast<const Math::Operand*>(operand + row * tile.operand_stride);
-        PERGOLA_UNROLL
-        for (Integers& sum : sums[row]) sum = hn::Set(integers, Math::affine ? 0 : rows[row]->start);
-      }
-      PERGOLA_UNROLL
-      for (int line = 0; line < Math::lines; line += 2) {
-        Words codes[width][2];
-        PERGOLA_UNROLL
-        for (int panel = 0; panel < width; ++panel) {
-          codes[panel][0] = block.codes(group, line, panel);
-          codes[panel][1] = block.codes(group, line + 1, panel);
-        }
-        PERGOLA_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          const Integers values[2] = {hn::Set(integers, rows[row]->lines[line]),
-                                      hn::Set(integers, rows[row]->lines[line + 1])};
-          PERGOLA_UNROLL
-          for (int panel = 0; panel < width; ++panel) {
-            sums[row][panel] = add_products<Math::kind>(sums[row][panel], codes[panel], values);
-          }
-        }
-      }
+  HWY_INLINE void add_lines(const Format& block, int group, int line, Integers (&sums)[Rows][width]) {
+    if constexpr (Prefetches) {
+      prefetch<turn_bytes<Format>>(ahead);
+      ahead += tile.ahead_step;
+    }
+    Words codes[width][2];
+    PERGOLA_UNROLL
+    for (int panel = 0; panel < width; ++panel) decode_lines(block, group, line, panel, codes[panel]);
+    PERGOLA_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const int32_t* lines = activations(row).lines + line;
+      const Integers values[2] = {hn::Set(integers, lines[0]), hn::Set(integers, lines[1])};
       PERGOLA_UNROLL
       for (int panel = 0; panel < width; ++panel) {
-        const Floats scale = block.scale(group, panel);
-        PERGOLA_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          Floats& total = totals[row][panel];
-          total = hn::MulAdd(hn::ConvertTo(floats, sums[row][panel]), scale * splat(rows[row]->scale), total);
-          if constexpr (Math::affine) total = hn::MulAdd(block.offset(group, panel), splat(rows[row]->sum), total);
-        }
+        sums[row][panel] = add_products<Math::kind>(sums[row][panel], codes[panel], values);
       }
     }
   }
 
+  HWY_INLINE void add_group(const Format& block, int group) {
+    Integers sums[Rows][width];
+    PERGOLA_UNROLL
+    for (int index = 0; index < Rows * width; ++index) {
+      sums[index / width][index % width] = hn::Set(integers, Math::affine ? 0 : activations(index / width).start);
+    }
+    PERGOLA_UNROLL
+    for (int line = 0; line < Math::lines; line += 2) add_lines(block, group, line, sums);
+    PERGOLA_UNROLL
+    for (int panel = 0; panel < width; ++panel) {
+      const Floats scale = block.scale(group, panel);
+      PERGOLA_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        Floats& total = totals[row][panel];
+        total = hn::MulAdd(hn::ConvertTo(floats, sums[row][panel]), scale * splat(activations(row).scale), total);
+        if constexpr (Math::affine) total = hn::MulAdd(block.offset(group, panel), splat(activations(row).sum), total);
+      }
+    }
+    operand += sizeof(typename Math::Operand);
+  }
+};
+
+// Multiplies `Rows` rows by a run of blocks.
+template <typename Format, int Rows, bool Prefetches>
+HWY_NOINLINE void multiply_tile(const Tile& tile) {
+  constexpr int width = Format::width;
+  constexpr int groups = Format::block.weights / Format::Math::group;
+  TileSums<Format, Rows, Prefetches> sums = {tile};
   PERGOLA_UNROLL
   for (int index = 0; index < Rows * width; ++index) {
-    store(totals[index / width][index % width],
-          tile.products + index / width * tile.product_stride + index % width * lanes);
+    if (tile.resume) sums.totals[index / width][index % width] = load(sums.place(index / width, index % width));
+  }
+  for (int index = 0; index < tile.block_count; ++index) {
+    const Format block = {tile.weights + static_cast<size_t>(index) * panel_block_bytes<Format>};
+    // For one row, finding a group's fields would take as long as using them.
+    if constexpr (Rows == 1 && Format::direct_rows > 1) {
+      PERGOLA_UNROLL
+      for (int group = 0; group < groups; ++group) sums.add_group(block, group);
+    } else if constexpr (groups > 1 && Format::direct_rows > 1) {
+      for (int pair = 0; pair < groups / 2; ++pair) {
+        sums.add_group(block, 2 * pair);
+        sums.add_group(block, 2 * pair + 1);
+      }
+    } else {
+      for (int group = 0; group < groups; ++group) sums.add_group(block, group);
+    }
+  }
+  PERGOLA_UNROLL
+  for (int index = 0; index < Rows * width; ++index) {
+    store(sums.totals[index / width][index % width], sums.place(index / width, index % width));
   }
 }
 
-// Covers the rows with tiles of `Rows`, and what is left with smaller ones. Formats that decode as they go have only
-// tiles of 4, 2 and 1, for their code is large.
-template <typename Format, int Rows>
-void multiply_rows(Tile tile, int row_count) {
+// Covers the rows with tiles of `Rows`, and what is left with smaller ones. Each prefetches its share of `ahead`,
+// so that memory is busy all the time.
+template <typename Format, int Rows, bool Prefetches>
+void multiply_rows(Tile tile, int row_count, int all_rows) {
+  tile.ahead_step = divide_up(turn_bytes<Format> * Rows, all_rows);
   for (; row_count >= Rows; row_count -= Rows) {
-    multiply_tile<Format, Rows>(tile);
+    multiply_tile<Format, Rows, Prefetches>(tile);
     tile.operand += Rows * tile.operand_stride;
     tile.products += Rows * tile.product_stride;
-    tile.prefetch = false;
+    if constexpr (Prefetches) tile.ahead += tile.block_count * block_turns<Format> * tile.ahead_step;
   }
   if constexpr (Rows > 1) {
-    if (row_count > 0)
-      multiply_rows<Format, (Format::width == 1 || Rows > 4) ? (Rows > 4 ? 4 : Rows / 2) : Rows - 1>(tile, row_count);
+    if (row_count > 0) multiply_rows<Format, Rows - 1, Prefetches>(tile, row_count, all_rows);
   }
 }
 
 // The most rows whose sums for two panels fit the registers.
-inline constexpr int wide_tile_rows = lanes == 16 ? 6 : lanes == 8 ? 4 : 2;
+inline constexpr int max_tile_rows = lanes == 16 ? 6 : lanes == 8 ? 4 : 2;
 
 // One group of two panels, already decoded: lines of codes, scales, and offsets if there are any.
 template <typename Arithmetic>
 struct Staged {
   using Math = Arithmetic;
   static constexpr int width = 2;
+  static constexpr int direct_rows = 0;
   static constexpr BlockGeometry block = {Math::group, Math::code_bytes + (Math::affine ? 8 : 4)};
 
   static constexpr int place(int line, int panel) { return (line * width + panel) * vector_bytes; }
@@ -216,11 +258,11 @@ void stage(const PackedMatrix& matrix, int output, int first, int count, std::by
     for (int input = 0; input < count; input += Format::block.weights, weights += panel_block_bytes<Format>) {
       const Format block = {weights};
       for (int group = 0; group < groups; ++group, target += panel_block_bytes<Target>) {
-        prefetch_ahead<group_bytes>(weights + group * group_bytes);
+        prefetch<group_bytes>(weights + group * group_bytes + far_prefetch);
         // All loads come before the stores, which the compiler must assume to alias them.
         Words lines[Math::lines + (Math::affine ? 2 : 1)];
         PERGOLA_UNROLL
-        for (int line = 0; line < Math::lines; ++line) lines[line] = block.codes(group, line, 0);
+        for (int line = 0; line < Math::lines; line += 2) decode_lines(block, group, line, 0, lines + line);
         lines[Math::lines] = hn::BitCast(words, block.scale(group, 0));
         if constexpr (Math::affine) lines[Math::lines + 1] = hn::BitCast(words, block.offset(group, 0));
         PERGOLA_UNROLL
@@ -237,8 +279,7 @@ HWY_INLINE Tile tile_of(const MatrixTask& task, int output) {
           .operand = task.operand,
           .operand_stride = task.matrix->operand_bytes(),
           .products = task.products + output,
-          .product_stride = task.product_stride,
-          .prefetch = true};
+          .product_stride = task.product_stride};
 }
 
 // Decodes weights once for all rows. A few rows find them in the first-level cache; for many, longer runs from the
@@ -253,12 +294,11 @@ void multiply_staged(const MatrixTask& task, Stager stager, std::byte* staging) 
   for (int output = task.first_output; output < task.first_output + task.output_count; output += 2 * lanes) {
     Tile tile = tile_of(task, output);
     tile.weights = staging;
-    tile.prefetch = false;
     for (int first = 0; first < matrix.padded_inputs; first += chunk) {
       const int count = std::min(chunk, matrix.padded_inputs - first);
       stager(matrix, output, first, count, staging);
       tile.block_count = count / Target::block.weights;
-      multiply_rows<Target, wide_tile_rows>(tile, task.row_count);
+      multiply_rows<Target, max_tile_rows, false>(tile, task.row_count, task.row_count);
       tile.operand += tile.block_count * sizeof(typename Target::Math::Operand);
       tile.resume = true;
     }
@@ -266,21 +306,34 @@ void multiply_staged(const MatrixTask& task, Stager stager, std::byte* staging) 
 }
 
 // Up to Format::direct_rows rows decode weights straight into registers, and more go through staging. The sums are
-// the same to the bit either way.
+// the same to the bit either way. The baseline instruction set always stages, to spare compile time.
 template <typename Format>
 void multiply(const MatrixTask& task, std::byte* staging) {
   constexpr bool decoded = Format::width == 2;
-  if constexpr (decoded || lanes > 4) {
-    if (decoded || task.row_count <= Format::direct_rows) {
-      for (int output = 0; output < task.output_count; output += Format::width * lanes) {
-        Tile tile = tile_of(task, task.first_output + output);
-        tile.block_count = task.matrix->padded_inputs / Format::block.weights;
-        multiply_rows<Format, decoded ? wide_tile_rows : std::min(Format::direct_rows, 4)>(tile, task.row_count);
-      }
-      return;
+  constexpr int tile_rows = std::min(Format::direct_rows, max_tile_rows);
+  if constexpr (!decoded) {
+    if (lanes == 4 || task.row_count > Format::direct_rows) {
+      return multiply_staged<Staged<typename Format::Math>>(task, &stage<Format>, staging);
     }
   }
-  if constexpr (!decoded) multiply_staged<Staged<typename Format::Math>>(task, &stage<Format>, staging);
+  if constexpr (decoded || lanes > 4) {
+    // When memory is the limit, hints far ahead only get in the hardware's way. When arithmetic is, they fetch the
+    // next panel while this one is worked on.
+    const bool starved = task.row_count * Format::block.weights <= 2 * Format::block.bytes;
+    const size_t lead = starved ? near_prefetch : task.matrix->output_bytes * Format::width * lanes;
+    for (int output = 0; output < task.output_count; output += Format::width * lanes) {
+      Tile tile = tile_of(task, task.first_output + output);
+      tile.block_count = task.matrix->padded_inputs / Format::block.weights;
+      tile.ahead = tile.weights + lead;
+      if constexpr (decoded) {
+        if (task.row_count > Format::direct_rows) {
+          multiply_rows<Format, tile_rows, false>(tile, task.row_count, task.row_count);
+          continue;
+        }
+      }
+      multiply_rows<Format, tile_rows, true>(tile, task.row_count, task.row_count);
+    }
+  }
 }
 
 }  // namespace pergola::cpu::HWY_NAMESPACE
