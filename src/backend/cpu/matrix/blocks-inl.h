@@ -31,7 +31,8 @@ class BlockView {
   HWY_INLINE Words word(size_t offset) const {
     static constexpr auto places = word_places(Type, block.bytes / 4);
     constexpr bool reordered = places != word_places(TensorType::f32, block.bytes / 4);
-    return load_bytes(words, bytes + block.bytes % 4 * lanes + (reordered ? places[offset / 4] : offset / 4) * vector_bytes);
+    return load_bytes(words,
+                      bytes + block.bytes % 4 * lanes + (reordered ? places[offset / 4] : offset / 4) * vector_bytes);
   }
 
   // `count` bits from bit `bit` after byte `offset`, all in one word.

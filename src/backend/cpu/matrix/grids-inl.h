@@ -26,7 +26,8 @@ HWY_INLINE Words permute(const uint16_t* table, Words indices) {
   const auto halfwords = hn::BitCast(tag, indices);
   if constexpr (Count == 4 * lanes) {
     const auto places = hn::IndicesFromVec(tag, halfwords & hn::Set(tag, Count - 1));
-    return hn::BitCast(words, hn::TwoTablesLookupLanes(tag, hn::LoadU(tag, table), hn::LoadU(tag, table + Count / 2), places));
+    return hn::BitCast(words,
+                       hn::TwoTablesLookupLanes(tag, hn::LoadU(tag, table), hn::LoadU(tag, table + Count / 2), places));
   } else {
     return hn::BitCast(words, hn::IfThenElse(hn::TestBit(halfwords, hn::Set(tag, Count / 2)),
                                              hn::BitCast(tag, permute<Count / 2>(table + Count / 2, indices)),
@@ -40,7 +41,8 @@ HWY_INLINE Words entry(const Table<Size>& table, Words index) {
   if constexpr (permutes<Size>) {
     return permute<Size - 1>(table.data(), index);
   } else {
-    return hn::GatherOffset(words, reinterpret_cast<const uint32_t*>(table.data()), hn::BitCast(integers, index + index));
+    return hn::GatherOffset(words, reinterpret_cast<const uint32_t*>(table.data()),
+                            hn::BitCast(integers, index + index));
   }
 }
 
@@ -52,7 +54,8 @@ class GridView : public BlockView<Type, Codes::full, Group, false> {
  protected:
   // The lines of octet `place` of 32 weights, from one entry of eight and a spread word of the 32 signs.
   template <size_t Size>
-  static HWY_INLINE void whole_octet(const Table<Size>& table, const Levels& levels, Words index, Words signs, size_t place, Words* lines) {
+  static HWY_INLINE void whole_octet(const Table<Size>& table, const Levels& levels, Words index, Words signs,
+                                     size_t place, Words* lines) {
     const Words fields = unfold(entry(table, index));
     lines[0] = levels_of(levels, fields, 3, signs, 2 * place);
     lines[1] = levels_of(levels, hn::ShiftRight<2>(fields), 3, signs, 2 * place + 1);
@@ -60,7 +63,8 @@ class GridView : public BlockView<Type, Codes::full, Group, false> {
 
   // The same from two entries of four, whose indices are the halves of `indices`.
   template <size_t Size>
-  static HWY_INLINE void split_octet(const Table<Size>& table, const Levels& levels, Words indices, Words signs, size_t place, Words* lines) {
+  static HWY_INLINE void split_octet(const Table<Size>& table, const Levels& levels, Words indices, Words signs,
+                                     size_t place, Words* lines) {
     Words first;
     Words second;
     if constexpr (permutes<Size>) {
@@ -108,7 +112,8 @@ class GridView : public BlockView<Type, Codes::full, Group, false> {
 struct Iq2Xxs : GridView<TensorType::iq2_xxs, 32> {
   Floats step = stub_half() * splat(0.125F);
   HWY_INLINE void two_lines(size_t group, size_t pair, Words* lines) const {
-    whole_octet(iq2_xxs_table, iq2_levels, field(8 * group, 8 * pair, 8), with_parity(word(8 * group + 4)), pair, lines);
+    whole_octet(iq2_xxs_table, iq2_levels, field(8 * group, 8 * pair, 8), with_parity(word(8 * group + 4)), pair,
+                lines);
   }
   HWY_INLINE Floats scale(size_t group, int) const { return step * odd(field(8 * group + 4, 28, 4)); }
 };
@@ -138,7 +143,8 @@ struct Iq2S : GridView<TensorType::iq2_s, 16> {
 struct Iq3Xxs : GridView<TensorType::iq3_xxs, 32> {
   Floats step = stub_half() * splat(0.25F);
   HWY_INLINE void two_lines(size_t group, size_t pair, Words* lines) const {
-    split_octet(iq3_xxs_table, iq3_xxs_levels, byte_pair(8 * group + 2 * pair), with_parity(word(64 + 4 * group)), pair, lines);
+    split_octet(iq3_xxs_table, iq3_xxs_levels, byte_pair(8 * group + 2 * pair), with_parity(word(64 + 4 * group)), pair,
+                lines);
   }
   HWY_INLINE Floats scale(size_t group, int) const { return step * odd(field(64 + 4 * group, 28, 4)); }
 };

@@ -186,11 +186,13 @@ class StripPacker {
     const size_t word_bytes = block_bytes - stub_bytes;
     const bool ends_panel = is_plain(matrix_.type) || matrix_.type == TensorType::exl3;
     const bool ends_block = ends_panel || matrix_.type == TensorType::q3_k || matrix_.type == TensorType::q6_k;
-    for (const std::byte* block = fibres; block < fibres + fibre_bytes; block += block_bytes, panel += block_bytes * width) {
+    for (const std::byte* block = fibres; block < fibres + fibre_bytes;
+         block += block_bytes, panel += block_bytes * width) {
       const std::byte* words = block + (ends_block ? 0 : stub_bytes);
       for (size_t word = 0; word < word_bytes / 4; ++word) {
         std::byte* line = panel + ((ends_panel ? 0 : stub_bytes) + size_t{4} * places_[word]) * width;
-        for (size_t lane = 0; lane < width; ++lane) std::memcpy(line + 4 * lane, words + lane * fibre_bytes + 4 * word, 4);
+        for (size_t lane = 0; lane < width; ++lane)
+          std::memcpy(line + 4 * lane, words + lane * fibre_bytes + 4 * word, 4);
       }
       const std::byte* stub = block + (ends_block ? word_bytes : 0);
       std::byte* stubs = panel + (ends_panel ? word_bytes * width : 0);

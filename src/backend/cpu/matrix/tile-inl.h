@@ -130,7 +130,9 @@ struct TileSums {
   const std::byte* ahead = tile.ahead;
   Floats totals[Rows][width] = {};
 
-  HWY_INLINE float* place(int row, int panel) const { return tile.products + row * tile.product_stride + panel * lanes; }
+  HWY_INLINE float* place(int row, int panel) const {
+    return tile.products + row * tile.product_stride + panel * lanes;
+  }
   HWY_INLINE const Math::Operand& activations(int row) const {
     return *reinterpret_cast<const Math::Operand*>(operand + row * tile.operand_stride);
   }

@@ -14,7 +14,9 @@ inline constexpr int max_block_words = 64;
 // The first line of four weights that needs a word, or -1 for scales. All equal where the file's order will do.
 constexpr int first_use(TensorType type, int word) {
   // Of a plane whose runs of `run` words each serve `lines` lines.
-  const auto in_plane = [word](int start, int run, int lines) { return (word - start) / run * lines + (word - start) % run; };
+  const auto in_plane = [word](int start, int run, int lines) {
+    return (word - start) / run * lines + (word - start) % run;
+  };
   switch (type) {
       // clang-format off
     case TensorType::q2_k: return word < 4 || word == 20 ? -1 : in_plane(4, 8, 32);
