@@ -50,9 +50,10 @@ std::string cause(const std::exception& error) {
   return to_valid_utf8(trim(text.substr(0, 300)));
 }
 
-xgrammar::Grammar from_schema(const std::string& schema) {
+xgrammar::Grammar from_schema(const std::string& schema, bool any_order = false) {
   return xgrammar::Grammar::FromJSONSchema(schema, /*any_whitespace=*/true, std::nullopt, std::nullopt,
-                                           /*strict_mode=*/true, longest_spacing);
+                                           /*strict_mode=*/true, longest_spacing, /*print_converted_ebnf=*/false,
+                                           any_order);
 }
 
 xgrammar::Grammar from_any_schema(const std::string& text) {
@@ -75,6 +76,17 @@ xgrammar::Grammar from_any_schema(const std::string& text) {
   }
   spdlog::warn("A schema of {} bytes is too large to enforce; the answer is only held to be JSON", text.size());
   return from_schema(to_json(schema["type"].is_string() ? Dictionary{{"type", schema["type"]}} : Dictionary()));
+}
+
+// Keys come in any order: a model that is made to follow the schema's loses those that it would have written later.
+std::string argument_rules(const Value& schema) {
+  const Value loose = loosened(schema, Loosening::large_bounds);
+  if (!loose.is_defined() || loose.weight() > longest_grammar) return {};
+  try {
+    return from_schema(to_json(loose), /*any_order=*/true).ToString();
+  } catch (const std::exception&) {
+    return {};
+  }
 }
 
 xgrammar::Grammar from_shape(const OutputShape& shape) {
@@ -158,8 +170,7 @@ std::shared_ptr<const Grammar> GrammarCompiler::compile(const OutputShape& shape
   }
 
   const OutputShape& answer = forces_call ? OutputShape() : shape;
-  const std::string calls =
-      format.tools && !forbids_calls ? call_grammar(format, open_tag, self.tokenizer.marker(call_close_tag)) : "";
+  const std::string calls = format.tools && !forbids_calls ? call_grammar(format, self.tokenizer, argument_rules) : "";
   const std::string key = fmt::format("{} {} {}{}", static_cast<int>(answer.kind), calls.size(), calls, answer.text);
   try {
     return self.cache.get(

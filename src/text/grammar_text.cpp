@@ -4,9 +4,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
+#include <cctype>
+#include <unordered_set>
 
+#include "core/strings.h"
 #include "text/call_reader.h"
+#include "text/tokenizer.h"
 #include "text/tool_set.h"
 
 namespace pergola {
@@ -32,6 +35,7 @@ any_parameters ::= ("<parameter=" [a-zA-Z0-9_.\-]+ ">" text "</parameter>" "\n"?
 
 // Past these sizes a grammar would take long to build, so it tracks and lists less.
 constexpr size_t most_choices = 256;
+constexpr int most_nested_schemas = 16;
 constexpr size_t most_alternatives = 4096;
 
 // Past these a schema is loosened. XGrammar recurses through patterns and references, so they also bound its stack.
@@ -44,10 +48,32 @@ constexpr double largest_bound = 1024;
 // JSON's escapes are all valid in XGrammar's EBNF.
 std::string quoted(std::string_view text) { return to_json(text); }
 
+// Puts `prefix` before each rule's name, so that one grammar can be part of another.
+std::string with_prefixed_rules(std::string_view grammar, const std::string& prefix) {
+  std::unordered_set<std::string_view> rules;
+  for (const std::string_view line : split(grammar, '\n')) rules.insert(line.substr(0, line.find(' ')));
+  const auto is_in_name = [](char byte) {
+    return std::isalnum(static_cast<uint8_t>(byte)) != 0 || byte == '_' || byte == '-' || byte == '.';
+  };
+  std::string result;
+  while (!grammar.empty()) {
+    size_t length = std::max<size_t>(1, std::ranges::find_if_not(grammar, is_in_name) - grammar.begin());
+    if (grammar[0] == '"' || grammar[0] == '[') {
+      const char closer = grammar[0] == '"' ? '"' : ']';
+      while (length < grammar.size() && grammar[length] != closer) length += grammar[length] == '\\' ? 2 : 1;
+      length = std::min(length + 1, grammar.size());
+    }
+    if (rules.contains(grammar.substr(0, length))) result += prefix;
+    result += grammar.substr(0, length);
+    grammar.remove_prefix(length);
+  }
+  return result;
+}
+
 class CallGrammar {
  public:
-  explicit CallGrammar(CallSyntax syntax)
-      : json_(syntax == CallSyntax::json), newline_(syntax == CallSyntax::bare_xml ? "" : "\n") {}
+  CallGrammar(CallSyntax syntax, const SchemaConverter& convert)
+      : convert_(convert), json_(syntax == CallSyntax::json), newline_(syntax == CallSyntax::bare_xml ? "" : "\n") {}
 
   // The expression for the tool's name and arguments, with at most about `budget` alternatives in its rules.
   std::string call(const Tool& tool, size_t budget) {
@@ -65,7 +91,25 @@ class CallGrammar {
   const std::string& rules() const { return rules_; }
 
  private:
-  std::string value(const Parameter& parameter) const {
+  // The rule for an array or object that follows its schema, or nothing.
+  std::string nested(const Tool& tool, const Parameter& parameter) {
+    if (parameter.types.string || !parameter.schema.is_dictionary() || nested_count_ == most_nested_schemas) return {};
+    Dictionary schema = parameter.schema.as_dictionary();
+    for (const char* key : {"$defs", "definitions"}) {
+      if (tool.schema[key].is_defined()) schema.set(key, tool.schema[key]);
+    }
+    const std::string prefix = fmt::format("nested{}_", nested_count_++);
+    // Cut out of the tool's schema, a reference to its root would mean something else.
+    const std::string text = to_json(schema);
+    const bool refers_to_root =
+        text.find("\"#\"") != std::string::npos || text.find("\"#/properties") != std::string::npos;
+    const std::string grammar = refers_to_root ? "" : convert_(schema);
+    if (grammar.empty()) return {};
+    rules_ += with_prefixed_rules(grammar, prefix) + "\n";
+    return prefix + "root";
+  }
+
+  std::string value(const Tool& tool, const Parameter& parameter) {
     std::vector<std::string> options;
     if (parameter.choices.size() <= most_choices) {
       for (const Value& choice : parameter.choices) {
@@ -78,8 +122,10 @@ class CallGrammar {
       if (types.integer) options.emplace_back(types.real ? "real" : "integer");
       if (types.boolean) options.emplace_back(json_ ? "boolean" : "bare_boolean");
       if (types.null) options.emplace_back(json_ ? "null" : "bare_null");
-      if (types.array) options.emplace_back("array");
-      if (types.object) options.emplace_back("object");
+      const std::string rule = types.array || types.object ? nested(tool, parameter) : "";
+      if (!rule.empty()) options.push_back(rule);
+      if (rule.empty() && types.array) options.emplace_back("array");
+      if (rule.empty() && types.object) options.emplace_back("object");
     }
     const std::string alternatives = fmt::format("({})", fmt::join(options, " | "));
     if (json_) return alternatives;
@@ -101,7 +147,8 @@ class CallGrammar {
       const Parameter& parameter = ordered[index];
       if (parameter.required && index < tracked) required |= size_t{1} << index;
       const std::string key = json_ ? quoted(parameter.name) + ": " : "<parameter=" + parameter.name + ">" + newline_;
-      rules_ += fmt::format("{}parameter{} ::= {} {} {}\n", prefix, index, quoted(key), value(parameter),
+      const std::string expression = value(tool, parameter);
+      rules_ += fmt::format("{}parameter{} ::= {} {} {}\n", prefix, index, quoted(key), expression,
                             quoted(json_ ? "" : newline_));
     }
     const auto add_state = [&](const std::string& name, size_t written, std::string_view separator) {
@@ -122,10 +169,12 @@ class CallGrammar {
     return prefix + "start";
   }
 
+  const SchemaConverter& convert_;
   bool json_;
   std::string newline_;
   std::string rules_ = std::string(value_rules) + "bare_text ::= text \"</parameter>\"\n";
   int tool_count_ = 0;
+  int nested_count_ = 0;
 };
 
 bool is_among(std::string_view key, std::initializer_list<std::string_view> keys) {
@@ -176,24 +225,24 @@ Value loosen(const Value& schema, Loosening loosening, size_t& parts) {
 
 }  // namespace
 
-std::string call_grammar(const ReplyFormat& format, std::optional<Token> open_tag, std::optional<Token> close_tag) {
+std::string call_grammar(const ReplyFormat& format, const Tokenizer& tokenizer, const SchemaConverter& convert) {
   const ToolChoice& choice = format.tool_choice;
   const bool named = choice.kind == ToolChoice::Kind::named;
   const std::vector<Tool>& tools = format.tools->tools();
-  CallGrammar grammar(format.call_syntax);
+  CallGrammar grammar(format.call_syntax, convert);
   std::vector<std::string> calls;
   for (const Tool& tool : tools) {
     if (!named || tool.name == choice.name)
       calls.push_back(grammar.call(tool, most_alternatives / (named ? 1 : tools.size())));
   }
-  const auto tag = [](std::optional<Token> token, std::string_view text) {
+  const auto tag = [&](std::string_view text) {
+    const std::optional<Token> token = tokenizer.marker(text);
     return token ? fmt::format("Token({})", *token) : quoted(text);
   };
   const std::string newline = quoted(grammar.newline());
   return fmt::format("root ::= call {}\ncall ::= {} {} ({}) {} {}\n{}",
-                     choice.parallel && !named ? fmt::format("({0} {0}? call)*", newline) : "",
-                     tag(open_tag, call_open_tag), newline, fmt::join(calls, " | "), newline,
-                     tag(close_tag, call_close_tag), grammar.rules());
+                     choice.parallel && !named ? fmt::format("({0} {0}? call)*", newline) : "", tag(call_open_tag),
+                     newline, fmt::join(calls, " | "), newline, tag(call_close_tag), grammar.rules());
 }
 
 Value loosened(const Value& schema, Loosening loosening) {

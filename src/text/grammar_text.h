@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <string>
 
 #include "text/reply_format.h"
@@ -9,10 +9,15 @@
 // What XGrammar is given to compile.
 namespace pergola {
 
+class Tokenizer;
+
+// Gives the EBNF of a JSON Schema, or nothing if there is none.
+using SchemaConverter = std::function<std::string(const Value&)>;
+
 // EBNF for a reply made of calls that the format's tool_choice allows. Parameters come in any order, each of its
-// schema's JSON type or among its listed values; what lies inside an array or object is only held to be JSON.
-// The tags are required as single tokens where the vocabulary has them.
-std::string call_grammar(const ReplyFormat& format, std::optional<Token> open_tag, std::optional<Token> close_tag);
+// schema's JSON type or among its listed values. The first 16 arrays and objects follow their schemas inside too; the
+// others are only held to be JSON. The tags are required as single tokens where the vocabulary has them.
+std::string call_grammar(const ReplyFormat& format, const Tokenizer& tokenizer, const SchemaConverter& convert);
 
 enum class Loosening : uint8_t {
   large_bounds,  // Drops the bounds, patterns and lists that are large enough to make masks slow.

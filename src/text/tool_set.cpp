@@ -59,7 +59,7 @@ void allow(ValueTypes& types, std::string_view name) {
 }
 
 Parameter read_parameter(const Value& root, const std::string& name, const Value& schema) {
-  Parameter parameter{.name = name, .types = {}};
+  Parameter parameter{.name = name, .types = {}, .schema = schema};
   bool all_listed = true;
   for_each_branch(root, schema, [&](const Value& branch, bool refers) {
     const Value::List choices =
@@ -82,8 +82,8 @@ Parameter read_parameter(const Value& root, const std::string& name, const Value
 }
 
 Tool read_tool(const Value& function) {
-  Tool tool{.name = function["name"].as_string()};
   const Value& schema = function["parameters"];
+  Tool tool{.name = function["name"].as_string(), .schema = schema};
   std::unordered_set<std::string_view> required;
   std::unordered_set<std::string_view> seen;
   bool in_union = false;

@@ -32,11 +32,13 @@ struct Parameter {
   std::string name;
   ValueTypes types = ValueTypes::any();
   bool required = false;
+  Value schema;
   Value::List choices;  // If the schema lists every allowed value.
 };
 
 struct Tool {
   std::string name;
+  Value schema;
   std::vector<Parameter> parameters;
   bool lists_parameters = false;  // The schema has `properties`, if only an empty set.
 

@@ -145,6 +145,26 @@ TEST(Constraints, EnforceTheToolChoiceInAnyOrderOfParameters) {
   EXPECT_TRUE(allows({}, "Prose", format));
 }
 
+TEST(Constraints, HoldAForcedCallToItsNestedSchema) {
+  const Value tools = parse_json(R"([{"name": "edit", "parameters": {"required": ["edits"],
+    "properties": {"edits": {"type": "array", "minItems": 1, "items": {"$ref": "#/$defs/root"}}, "broken": {"type": "array", "items": {"type": "nonesuch"}}},
+    "$defs": {"root": {"type": "object", "required": ["root", "line"], "properties": {"root": {"enum": ["root [\"", "é"]},
+      "line": {"type": "integer"}, "id": {"type": "string", "pattern": "^[a-c\\]]+$"}, "note": {"type": "string", "maxLength": 300}}}}}}])");
+  const ReplyFormat format{.call_syntax = CallSyntax::bare_xml,
+                           .tools = std::make_shared<ToolSet>(tools.as_list()),
+                           .tool_choice = {ToolChoice::Kind::named, "edit"}};
+  const auto allows_edits = [&](const std::string& edits) {
+    return allows({}, "<tool_call><function=edit><parameter=edits>" + edits + "</parameter></function></tool_call>",
+                  format);
+  };
+  EXPECT_TRUE(
+      allows_edits(R"([{"line": 1, "root": "root [\""}, {"root": "é", "id": "a]", "note": "Zoë", "line": 2}])"));
+  for (const char* edits :
+       {"[]", "[1]", R"([{"line": "1", "root": "é"}])", R"([{"line": 1, "root": "é", "id": "d"}])"}) {
+    EXPECT_FALSE(allows_edits(edits)) << edits;
+  }
+}
+
 // Follows the masks at random, leaning towards the tokens that close things.
 std::vector<Token> random_reply(Constraint& constraint, std::mt19937& random, size_t longest) {
   const std::vector<Token> closers = small_tokenizer().encode("\"}]\n<|im_end|>");
