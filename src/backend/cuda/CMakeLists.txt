@@ -11,7 +11,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
 add_library(pergola_cuda OBJECT ${sources})
 target_link_libraries(pergola_cuda PRIVATE pergola_core)
 target_compile_options(pergola_cuda PRIVATE
-  --expt-relaxed-constexpr -Werror=all-warnings -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Werror
+  --expt-relaxed-constexpr -ftz=true -Werror=all-warnings -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Werror
   -Xfatbin=-compress-all)
 find_library(PERGOLA_CUDA_RUNTIME libcudart_static.a HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
 target_sources(pergola_backend PRIVATE $<TARGET_OBJECTS:pergola_cuda>)

@@ -8,6 +8,7 @@ constexpr int max_expert_groups = 4;
 constexpr int max_chosen = 15;
 constexpr int task_warps = 4;
 constexpr int sort_threads = 1024;
+constexpr size_t prefetch_limit_bytes = size_t{16} << 20;
 
 // A row has a task for each choice and one for the shared expert. With few rows each choice is a batch of its own,
 // which needs no sorting, and whose result cannot depend on other rows.
@@ -28,57 +29,51 @@ struct Router {
   ProductView logits, shared_gate;
 };
 
-// Routes a row with a whole warp, and returns lane i's choice i. If `stores`, it also records the choices and weights.
-__device__ int route(const Router& router, const Tasks& tasks, int row, bool stores) {
-  const int lane = lane_index();
-  const ProductReader gate(router.shared_gate, 0);
-  float4 sums[max_expert_groups] = {};
-#pragma unroll
-  for (int group = 0; group < max_expert_groups; ++group) {
-    if (group * group_size < tasks.config.count) sums[group] = ProductReader(router.logits, group).gather(row);
-  }
-  const float4 gate_sums = stores ? gate.gather(row) : float4{};
-  const float scale = ProductReader(router.logits, 0).row_scale(row);
+// A row's router logits as a warp holds them.
+using Logits = float4[max_expert_groups];
 
-  // Logits as integers of the same order, so that one instruction finds a warp's greatest.
+// A lane's choice of that number, if there are so many.
+struct Choice {
+  int expert;
+  float logit;
+};
+
+// Picks a row's experts with a whole warp. Each logit becomes an integer of the same order whose low bits, well below
+// its precision, are the expert's number, so that one instruction finds the next best.
+__device__ __forceinline__ Choice choose(const Logits& logits, const ExpertConfig& config) {
+  constexpr int number_mask = max_expert_groups * group_size - 1;
   const auto reorder = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
   int keys[4 * max_expert_groups];
 #pragma unroll
-  for (int group = 0; group < max_expert_groups; ++group) {
-    float4 four = {};
-    if (group * group_size < tasks.config.count) four = ProductReader(router.logits, group).finish(sums[group], scale);
-    const float logits[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      keys[4 * group + i] =
-          group * group_size + 4 * lane + i < tasks.config.count ? reorder(__float_as_int(logits[i])) : INT_MIN;
-    }
+  for (int i = 0; i < 4 * max_expert_groups; ++i) {
+    const float4 four = logits[i / 4];
+    const float logit = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+    const int expert = i / 4 * group_size + 4 * lane_index() + i % 4;
+    keys[i] = expert < config.count ? (reorder(__float_as_int(logit)) | number_mask) - expert : INT_MIN;
   }
-  int expert = 0;
-  float logit = -INFINITY;
-  for (int choice = 0; choice < tasks.config.chosen; ++choice) {
+  Choice mine = {0, -INFINITY};
+  for (int choice = 0; choice < config.chosen; ++choice) {
     int best = keys[0];
-    int index = 0;
 #pragma unroll
-    for (int i = 1; i < 4 * max_expert_groups; ++i) {
-      if (keys[i] > best) best = keys[i], index = i;
-    }
-    const int greatest = __reduce_max_sync(whole_warp, best);
-    const int mine = index / 4 * group_size + 4 * lane + index % 4;
-    const int winner = __reduce_min_sync(whole_warp, best == greatest ? mine : INT_MAX);
+    for (int i = 1; i < 4 * max_expert_groups; ++i) best = max(best, keys[i]);
+    best = __reduce_max_sync(whole_warp, best);
 #pragma unroll
-    for (int i = 0; i < 4 * max_expert_groups; ++i) keys[i] = winner == mine && i == index ? INT_MIN : keys[i];
-    if (lane == choice) expert = winner, logit = __int_as_float(reorder(greatest));
+    for (int& key : keys) key = key == best ? INT_MIN : key;
+    // Only broken logits can leave no key, and must not leave the stack.
+    if (lane_index() == choice) mine = {min(~best & number_mask, config.count - 1), __int_as_float(reorder(best))};
   }
-  if (stores) {
-    const float share = __expf(logit - __shfl_sync(whole_warp, logit, 0));
-    const float weight = share / warp_sum(share);
-    const float shared_weight = sigmoid(gate.finish(gate_sums, gate.row_scale(row)).x);
-    float* weights = tasks.weights + row * (tasks.config.chosen + 1);
-    if (lane < tasks.config.chosen) tasks.experts[row * tasks.config.chosen + lane] = expert, weights[lane] = weight;
-    if (lane == 0) weights[tasks.config.chosen] = shared_weight;
-  }
-  return expert;
+  return mine;
+}
+
+// Lane 0 gives `shared_logit`.
+__device__ __forceinline__ void store_choices(const Tasks& tasks, int row, Choice choice, float shared_logit) {
+  const int lane = lane_index();
+  const int chosen = tasks.config.chosen;
+  const float share = __expf(choice.logit - __shfl_sync(whole_warp, choice.logit, 0));
+  const float weight = __fdividef(share, warp_sum(share));
+  float* weights = tasks.weights + row * (chosen + 1);
+  if (lane < chosen) tasks.experts[row * chosen + lane] = choice.expert, weights[lane] = weight;
+  if (lane == 0) weights[chosen] = sigmoid(shared_logit);
 }
 
 struct RouteJob {
@@ -91,8 +86,14 @@ struct RouteJob {
 __global__ void route_kernel(const __grid_constant__ RouteJob job) {
   release_dependents();
   await_inputs();
-  const int row = blockIdx.x * task_warps + warp_index();
-  if (row < job.tasks.row_count) route(job.router, job.tasks, row, true);
+  const int row = blockIdx.x * task_warps + uniform_warp_index();
+  if (row >= job.tasks.row_count) return;
+  Logits logits = {};
+#pragma unroll
+  for (int group = 0; group < max_expert_groups; ++group) {
+    if (group * group_size < job.tasks.config.count) logits[group] = ProductReader(job.router.logits, group).read(row);
+  }
+  store_choices(job.tasks, row, choose(logits, job.tasks.config), ProductReader(job.router.shared_gate, 0).read(row).x);
 }
 
 // Gives each choice a place in a batch of its expert. The order within an expert is left to chance, and changes
@@ -128,9 +129,43 @@ struct SpreadJob {
   Tasks tasks;
   Norm norm;
   OperandView gates[2], ups[2];
+  DeviceMatrix upcoming[3];  // The routed stacks, if the chosen experts fit in the L2 cache.
 };
 
-// Prepares the operands of gate and up. With few rows each warp routes its row by itself, which saves a launch.
+// Routes a row with a whole block, each of whose warps adds the many parts of one group of logits.
+__device__ __forceinline__ Choice route_together(const SpreadJob& job, int row, bool stores) {
+  __shared__ float4 finished[max_expert_groups + 1][32];
+  const int warp = uniform_warp_index();
+  const int group_count = divide_up(job.tasks.config.count, group_size);
+  for (int group = warp; group < group_count + stores; group += task_warps) {
+    const bool is_gate = group == group_count;
+    const ProductReader reader(is_gate ? job.router.shared_gate : job.router.logits, is_gate ? 0 : group);
+    finished[group][lane_index()] = reader.finish(reader.fetch<16>(row));
+  }
+  __syncthreads();
+  Logits logits;
+#pragma unroll
+  for (int group = 0; group < max_expert_groups; ++group)
+    logits[group] = finished[min(group, group_count - 1)][lane_index()];
+  const Choice choice = choose(logits, job.tasks.config);
+  if (stores && warp == 0) store_choices(job.tasks, row, choice, finished[group_count][0].x);
+  return choice;
+}
+
+// Starts one warp's share of an expert on its way, two kernels before the first of it is needed.
+__device__ __forceinline__ void prefetch_expert(const DeviceMatrix& stack, size_t expert, int share, int share_count) {
+  const PackedShape& shape = stack.shape;
+  const int bytes = static_cast<int>(shape.weight_bytes());
+  const int share_bytes = round_up(divide_up(bytes, share_count), 16);
+  const int first = share * share_bytes;
+  if (first < bytes) prefetch(stack.weights + expert * bytes + first, min(share_bytes, bytes - first));
+  if (share == 0 && shape.rotated()) {
+    prefetch(stack.input_scales + expert * shape.input_scale_count(), 2 * shape.input_scale_count());
+    prefetch(stack.output_scales + expert * shape.output_scale_count(), 2 * shape.output_scale_count());
+  }
+}
+
+// Prepares the operands of gate and up. With few rows each block routes its row by itself, which saves a launch.
 template <bool routes>
 __global__ void __launch_bounds__(32 * task_warps) spread_kernel(const __grid_constant__ SpreadJob job) {
   release_dependents();
@@ -140,21 +175,32 @@ __global__ void __launch_bounds__(32 * task_warps) spread_kernel(const __grid_co
   const bool shared = choice == chosen;
   const OperandView& gate = job.gates[shared];
   const OperandView& up = job.ups[shared];
+  const int first_group = blockIdx.x * task_warps + uniform_warp_index();
+  NormGroup norm(job.norm, first_group);
   await_inputs();
-  int expert = 0;
-  if (!routes && !shared) expert = job.tasks.experts[row * chosen + choice];
+  float4 values = norm.load(row);
+  const float2 square_sums = load_square_sums(job.norm.square_sums, row, job.norm.width);
   const int place = job.tasks.place(row, choice);
-  for (int group = blockIdx.x * task_warps + warp_index(); group < gate.group_count; group += gridDim.x * task_warps) {
-    const float4 values = NormGroup(job.norm, group).finished(row);
-    if (routes && (!shared || group == 0)) {
-      const int choices = route(job.router, job.tasks, row, shared);
-      expert = shared ? 0 : __shfl_sync(whole_warp, choices, choice);
-    }
+  int expert = 0;
+  if constexpr (routes) {
+    if (!shared || blockIdx.x == 0) expert = __shfl_sync(whole_warp, route_together(job, row, shared).expert, choice);
+  } else if (!shared) {
+    expert = job.tasks.experts[row * chosen + choice];
+  }
+  const float divisor = inverse_rms(square_sums, job.norm.width, job.norm.epsilon);
+  values = norm.weighted(values);
+  for (int group = first_group; group < gate.group_count; group += gridDim.x * task_warps) {
     const int scale_offset = expert * gate.group_count * group_size;
     const OperandWriter gate_writer(gate, group, scale_offset);
     const OperandWriter up_writer(up, group, scale_offset);
-    gate_writer.write(place, values);
-    if (up.values != gate.values) up_writer.write(place, values);
+    if (routes && !shared && job.upcoming[0].weights != nullptr && lane_index() == 0) {
+      for (const DeviceMatrix& stack : job.upcoming) prefetch_expert(stack, expert, group, gate.group_count);
+    }
+    const NormGroup following(job.norm, group + gridDim.x * task_warps);
+    const float4 next = following.load(row);
+    gate_writer.write(place, values * divisor);
+    if (up.values != gate.values) up_writer.write(place, values * divisor);
+    values = following.weighted(next);
   }
 }
 
@@ -170,13 +216,13 @@ __global__ void __launch_bounds__(32 * task_warps) activate_kernel(const __grid_
   const int row = blockIdx.z;
   const int choice = blockIdx.y;
   const bool shared = choice == chosen;
-  const int group = blockIdx.x * task_warps + warp_index();
+  const int group = blockIdx.x * task_warps + uniform_warp_index();
   const OperandView& down = job.downs[shared];
   await_inputs();
   if (group >= down.group_count) return;
   const int scale_offset = shared ? 0 : job.tasks.experts[row * chosen + choice] * down.group_count * group_size;
   const int place = job.tasks.place(row, choice);
-  ProductPair pair(job.gates[shared], job.ups[shared], group, scale_offset);
+  ProductPair<4> pair(job.gates[shared], job.ups[shared], group, scale_offset);
   const OperandWriter writer(down, group, scale_offset);
   pair.fetch(place);
   writer.write(place, pair.activated());
@@ -195,7 +241,7 @@ __global__ void __launch_bounds__(32 * (max_chosen + 1)) combine_kernel(const __
   const Mixture& mixture = job.mixture;
   const int group = blockIdx.x;
   const int row = blockIdx.y;
-  const int choice = warp_index();
+  const int choice = uniform_warp_index();
   const bool shared = choice == mixture.chosen;
   const NormGroup norm(job.norm, group);
   const OperandWriters writers(job.operands, group);
@@ -204,9 +250,10 @@ __global__ void __launch_bounds__(32 * (max_chosen + 1)) combine_kernel(const __
   const int place = shared ? row : mixture.places != nullptr ? mixture.places[index] : index;
   const float weight = mixture.weights[index + row];
   float4 total = shared ? norm.load(row) : float4{};
-  const ProductReader reader(shared ? mixture.shared : mixture.routed, group,
-                             shared ? 0 : mixture.experts[index] * mixture.routed.stride);
-  terms[choice][lane_index()] = reader.finish(reader.gather(place), weight);
+  const int scale_offset = shared ? 0 : mixture.experts[index] * mixture.routed.stride;
+  const ProductView& product = shared ? mixture.shared : mixture.routed;
+  const FetchedRow<3> fetched = ProductReader(product, group).fetch<3>(place);
+  terms[choice][lane_index()] = ProductReader(product, group, scale_offset).finish(fetched) * weight;
   __syncthreads();
   if (!shared) return;
   for (int i = 0; i <= mixture.chosen; ++i) total = total + terms[i][lane_index()];
@@ -247,6 +294,10 @@ Mixture run_experts(const Queue& queue, const Workspace& workspace, const Expert
     launch(queue, sort_kernel, {1, sort_threads}, job);
   }
   SpreadJob spread = {router, tasks, norm};
+  const size_t expert_bytes = 3 * experts.gates[0].shape.weight_bytes();
+  if (rows[0] * expert_bytes <= prefetch_limit_bytes && !getenv("NOPREFETCH")) {
+    spread.upcoming[0] = experts.gates[0], spread.upcoming[1] = experts.ups[0], spread.upcoming[2] = experts.downs[0];
+  }
   std::span<std::byte> space = workspace.operands;
   for (int i = 0; i < 2; ++i) {
     spread.gates[i] = narrow_operand(experts.gates[i], rows[i], space);

@@ -23,15 +23,31 @@ struct ProductView {
   float epsilon = 0;
 };
 
-// 1 / rms from the square sums of a row's groups. Needs the whole warp.
-__device__ __forceinline__ float inverse_rms(const float* square_sums, int row, int width, float epsilon) {
-  float sum = 0;
-#pragma unroll
-  for (int group = lane_index(); group < max_hidden_groups; group += 32) {
-    if (group * group_size < width) sum += square_sums[row * max_hidden_groups + group];
-  }
-  return rsqrtf(warp_sum(sum) / static_cast<float>(width) + epsilon);
+// A lane's two of the square sums of a row's groups.
+__device__ __forceinline__ float2 load_square_sums(const float* square_sums, int row, int width) {
+  static_assert(max_hidden_groups == 64);
+  const auto load = [&](int group) {
+    return group * group_size < width ? square_sums[row * max_hidden_groups + group] : 0;
+  };
+  return {load(lane_index()), load(lane_index() + 32)};
 }
+
+// 1 / rms from those. Needs the whole warp.
+__device__ __forceinline__ float inverse_rms(float2 square_sums, int width, float epsilon) {
+  return rsqrtf(__fdividef(warp_sum(square_sums.x + square_sums.y), static_cast<float>(width)) + epsilon);
+}
+
+__device__ __forceinline__ float inverse_rms(const float* square_sums, int row, int width, float epsilon) {
+  return inverse_rms(load_square_sums(square_sums, row, width), width, epsilon);
+}
+
+// A row of a product on its way into registers, with its first `batch` parts.
+template <int batch>
+struct FetchedRow {
+  float4 parts[batch];
+  float2 scale;
+  int row;
+};
 
 // A whole warp's reader of one group of outputs, of which lane i gets 4i to 4i + 3. Outputs past the end read as zero.
 // Construct it before await_inputs, so that its constants are on their way. `view` must be a __grid_constant__.
@@ -44,37 +60,30 @@ class ProductReader {
     }
   }
 
-  __device__ __forceinline__ float4 read(int row) const { return finish(gather(row), row_scale(row)); }
+  __device__ __forceinline__ float4 read(int row) const { return finish(fetch<5>(row)); }
 
-  // The three steps of `read`, for callers that want several loads in flight.
-  __device__ __forceinline__ float4 gather(int row) const {
-    const size_t offset = static_cast<size_t>(row) * view_.stride + column_;
+  // Starts loads and waits for none. A trip to the L2 cache takes as long as all the arithmetic here, so a kernel
+  // should fetch everything before it finishes anything.
+  template <int batch>
+  __device__ __forceinline__ FetchedRow<batch> fetch(int row) const {
+    FetchedRow<batch> fetched = {{}, load_scale(row), row};
     if (view_.half_precision) {
-      return unpack_halves(*reinterpret_cast<const uint2*>(static_cast<const __half*>(view_.sums) + offset));
+      const float2 bits = *reinterpret_cast<const float2*>(static_cast<const __half*>(view_.sums) + offset(row));
+      fetched.parts[0].x = bits.x, fetched.parts[0].y = bits.y;
+    } else {
+      load_parts(row, 0, fetched.parts);
     }
-    const float* source = static_cast<const float*>(view_.sums) + offset;
-    float4 total = {};
-    // Loads go out in batches, since each batch costs a trip to the L2 cache.
-    constexpr int batch = 5;
-    for (int first = 0; first < view_.part_count; first += batch) {
-      float4 parts[batch];
-#pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        parts[i] = first + i < view_.part_count
-                       ? *reinterpret_cast<const float4*>(source + static_cast<size_t>(first + i) * view_.part_stride)
-                       : float4{};
-      }
-#pragma unroll
-      for (int i = 0; i < batch; ++i) total = total + parts[i];
-    }
-    return total;
+    return fetched;
   }
 
-  // The same for all the products of one projection, unless `row_scales` is set.
-  __device__ __forceinline__ float row_scale(int row) const {
-    if (view_.square_sums != nullptr) return inverse_rms(view_.square_sums, row, view_.input_count, view_.epsilon);
-    return view_.row_scales != nullptr ? view_.row_scales[row] : 1.0F;
+  template <int batch>
+  __device__ __forceinline__ float4 finish(const FetchedRow<batch>& fetched) const {
+    return finish(add_parts(fetched), finish_scale(fetched.scale));
   }
+
+  // The steps of `read`, one by one.
+  __device__ __forceinline__ float4 gather(int row) const { return add_parts(fetch<5>(row)); }
+  __device__ __forceinline__ float row_scale(int row) const { return finish_scale(load_scale(row)); }
 
   __device__ __forceinline__ float4 finish(float4 sums, float scale) const {
     if (view_.output_scales != nullptr) sums = hadamard(sums) * unpack_halves(scales_);
@@ -84,6 +93,42 @@ class ProductReader {
   }
 
  private:
+  __device__ __forceinline__ size_t offset(int row) const { return static_cast<size_t>(row) * view_.stride + column_; }
+
+  __device__ __forceinline__ float2 load_scale(int row) const {
+    if (view_.square_sums != nullptr) return load_square_sums(view_.square_sums, row, view_.input_count);
+    return {view_.row_scales != nullptr ? view_.row_scales[row] : 1.0F, 0};
+  }
+
+  __device__ __forceinline__ float finish_scale(float2 loaded) const {
+    return view_.square_sums != nullptr ? inverse_rms(loaded, view_.input_count, view_.epsilon) : loaded.x;
+  }
+
+  template <int batch>
+  __device__ __forceinline__ void load_parts(int row, int first, float4 (&parts)[batch]) const {
+    const float* source = static_cast<const float*>(view_.sums) + offset(row);
+#pragma unroll
+    for (int i = 0; i < batch; ++i) {
+      const int part = first + i;
+      parts[i] =
+          part < view_.part_count ? *reinterpret_cast<const float4*>(source + part * view_.part_stride) : float4{};
+    }
+  }
+
+  template <int batch>
+  __device__ __forceinline__ float4 add_parts(FetchedRow<batch> fetched) const {
+    if (view_.half_precision)
+      return unpack_halves({__float_as_uint(fetched.parts[0].x), __float_as_uint(fetched.parts[0].y)});
+    float4 total = {};
+#pragma unroll 1
+    for (int next = batch;; next += batch) {
+#pragma unroll
+      for (int i = 0; i < batch; ++i) total = total + fetched.parts[i];
+      if (next >= view_.part_count) return total;
+      load_parts(fetched.row, next, fetched.parts);
+    }
+  }
+
   const ProductView& view_;
   int column_;
   uint2 scales_ = {};

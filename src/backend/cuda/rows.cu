@@ -5,7 +5,8 @@ namespace pergola::cuda {
 namespace {
 
 // A source gives the values of an operand. Its Reader serves one warp and one group: `fetch` only starts loads, and
-// `finish` uses them. `row_factor` is what is left to multiply a whole row by, once all its groups are finished.
+// `finish` uses them. A wide product has only one part. `row_factor` is what is left to multiply a whole row by, once
+// all its groups are finished.
 struct Unscaled {
   __device__ float row_factor(int) const { return 1; }
 };
@@ -16,28 +17,32 @@ struct NormSource {
 
   __device__ float row_factor(int row) const { return inverse_rms(norm.square_sums, row, norm.width, norm.epsilon); }
 
+  template <bool wide>
   struct Reader {
     bool adds;
     ProductReader product;
     NormGroup group;
-    float4 residual, sums = {};
-    float scale = 0;
+    float4 residual;
+    FetchedRow<wide ? 1 : 10> fetched;
 
     __device__ Reader(const NormSource& source, int index)
         : adds(source.addend.sums != nullptr), product(source.addend, index), group(source.norm, index) {}
     __device__ void fetch(int row) {
       residual = group.load(row);
-      if (adds) scale = product.row_scale(row), sums = product.gather(row);
+      if (adds) fetched = product.fetch<wide ? 1 : 10>(row);
     }
-    __device__ float4 finish(int row) const { return group.store(row, residual + product.finish(sums, scale)); }
+    __device__ float4 finish(int row) const {
+      return group.store(row, adds ? residual + product.finish(fetched) : residual);
+    }
   };
 };
 
 struct ActivationSource : Unscaled {
   ProductView gate, up;
 
+  template <bool wide>
   struct Reader {
-    ProductPair pair;
+    ProductPair<wide ? 1 : 4> pair;
 
     __device__ Reader(const ActivationSource& source, int index) : pair(source.gate, source.up, index) {}
     __device__ void fetch(int row) { pair.fetch(row); }
@@ -49,6 +54,7 @@ struct PlainSource : Unscaled {
   const uint2* values;
   int group_count;
 
+  template <bool wide>
   struct Reader {
     const PlainSource& source;
     int index;
@@ -65,6 +71,7 @@ struct CellSource : Unscaled {
   const int32_t* cells;
   int width;
 
+  template <bool wide>
   struct Reader {
     const CellSource& source;
     int column;
@@ -84,6 +91,7 @@ struct JoinSource : Unscaled {
   JoinedInput input;
 
   // Each warp takes its half's square sum by itself, which saves a launch.
+  template <bool wide>
   struct Reader {
     const JoinedInput& input;
     bool second;
@@ -124,10 +132,10 @@ template <typename Source>
 __global__ void __launch_bounds__(32 * group_warps)
     prepare_groups_kernel(const __grid_constant__ PrepareJob<Source> job) {
   release_dependents();
-  const int group = blockIdx.x * group_warps + warp_index();
+  const int group = blockIdx.x * group_warps + uniform_warp_index();
   const int row = blockIdx.y;
   if (group >= job.group_count) return;
-  typename Source::Reader reader(job.source, group);
+  typename Source::template Reader<false> reader(job.source, group);
   const OperandWriters writers(job.operands, group);
   await_inputs();
   reader.fetch(row);
@@ -143,11 +151,11 @@ __global__ void __launch_bounds__(32 * row_warps, 4)
   release_dependents();
   await_inputs();
   const int row = blockIdx.x;
-  const int warp = __shfl_sync(whole_warp, warp_index(), 0);
+  const int warp = uniform_warp_index();
   for (int group = warp; group < job.group_count; group += 2 * row_warps) {
     const bool both = group + row_warps < job.group_count;
-    typename Source::Reader first(job.source, group);
-    typename Source::Reader second(job.source, both ? group + row_warps : group);
+    typename Source::template Reader<true> first(job.source, group);
+    typename Source::template Reader<true> second(job.source, both ? group + row_warps : group);
     first.fetch(row);
     second.fetch(row);
     values[group * 32 + lane_index()] = first.finish(row);
@@ -196,13 +204,14 @@ struct StatesJob {
 
 __global__ void store_states_kernel(const __grid_constant__ StatesJob job) {
   release_dependents();
-  const int group = blockIdx.x * row_warps + warp_index();
+  const int group = blockIdx.x * row_warps + uniform_warp_index();
   const int row = blockIdx.y;
   const NormGroup norm(job.norm, group);
   const DeviceRun& run = job.step.runs[job.step.rows[row].run];
   const size_t cell = run.state_target + row - run.first_row;
   await_inputs();
-  const float4 values = norm.finished(row);
+  const float4 values =
+      norm.weighted(norm.load(row)) * inverse_rms(job.norm.square_sums, row, job.norm.width, job.norm.epsilon);
   if (norm.inside()) reinterpret_cast<float4*>(job.states + cell * job.norm.width)[group * 32 + lane_index()] = values;
 }
 

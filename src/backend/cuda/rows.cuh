@@ -75,28 +75,23 @@ class OperandWriters {
 };
 
 // A warp's reader of one group of gate and up.
+template <int batch>
 class ProductPair {
  public:
   __device__ __forceinline__ ProductPair(const ProductView& gate, const ProductView& up, int group,
                                          int scale_offset = 0)
-      : gate_(gate, group, scale_offset), up_(up, group, scale_offset), shared_scale_(gate.row_scales == nullptr) {}
+      : gate_(gate, group, scale_offset), up_(up, group, scale_offset) {}
 
   __device__ __forceinline__ void fetch(int row) {
-    gate_sums_ = gate_.gather(row);
-    up_sums_ = up_.gather(row);
-    gate_scale_ = gate_.row_scale(row);
-    up_scale_ = shared_scale_ ? gate_scale_ : up_.row_scale(row);
+    gate_row_ = gate_.fetch<batch>(row);
+    up_row_ = up_.fetch<batch>(row);
   }
 
-  __device__ __forceinline__ float4 activated() const {
-    return silu(gate_.finish(gate_sums_, gate_scale_)) * up_.finish(up_sums_, up_scale_);
-  }
+  __device__ __forceinline__ float4 activated() const { return silu(gate_.finish(gate_row_)) * up_.finish(up_row_); }
 
  private:
   ProductReader gate_, up_;
-  bool shared_scale_;
-  float4 gate_sums_, up_sums_;
-  float gate_scale_, up_scale_;
+  FetchedRow<batch> gate_row_, up_row_;
 };
 
 // A warp's part in a Norm: one group.
@@ -115,14 +110,10 @@ class NormGroup {
     if (inside()) *place(row) = values;
     const float square_sum = warp_sum(dot(values, values));
     if (lane_index() == 0) norm_.square_sums[row * max_hidden_groups + group_] = square_sum;
-    return values * weight_;
+    return weighted(values);
   }
 
-  // The whole norm, in a kernel after the one that stored it.
-  __device__ __forceinline__ float4 finished(int row) const {
-    const float4 values = inside() ? *place(row) : float4{};
-    return values * weight_ * inverse_rms(norm_.square_sums, row, norm_.width, norm_.epsilon);
-  }
+  __device__ __forceinline__ float4 weighted(float4 values) const { return values * weight_; }
 
  private:
   __device__ __forceinline__ float4* place(int row) const {

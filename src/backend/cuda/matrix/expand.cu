@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(expand_warps * 32) expand_kernel(const __grid_
   extern __shared__ __align__(16) std::byte shared[];
   release_dependents();
   stage_grid(shared, job.grid, job.grid_bytes);
-  const int warp = __shfl_sync(whole_warp, warp_index(), 0);
+  const int warp = uniform_warp_index();
   const int first = (blockIdx.x * expand_warps + warp) * warp_units;
   const int count = min(warp_units, job.total_units - first);
   visit_format(job.format, [&](auto identity) {

@@ -10,6 +10,10 @@
 namespace pergola::cuda {
 namespace {
 
+int knob(const char* n, int d) {
+  const char* v = getenv(n);
+  return v ? atoi(v) : d;
+}
 NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   const PackedShape& shape = task.matrix.shape;
   NarrowJob job = {};
@@ -27,6 +31,8 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   job.tile_count = task.groups != nullptr ? task.group_count * (group_size / tile_outputs) : shape.tile_count();
   const bool roomy = queue.shared_bytes_limit >= 2 * narrow_warps * large_ring_bytes && job.grid_bytes <= 4096;
   job.stage_count = ring_stages(shape.unit_bytes(), roomy ? large_ring_bytes : small_ring_bytes);
+  if (knob("SMALL", 0)) job.stage_count = ring_stages(shape.unit_bytes(), small_ring_bytes);
+  job.prefetch_units = knob("AHEAD", 0) / shape.unit_bytes();
   job.team_shift = std::bit_width(static_cast<unsigned>(std::min(job.tile_count, narrow_warps) - 1));
   job.strip_count = divide_up(job.tile_count, 1 << job.team_shift);
   job.batch_rows = task.experts != nullptr ? task.expert_rows : narrow_rows;
@@ -50,7 +56,7 @@ void share_card(const Queue& queue, std::span<const NarrowTask> tasks, std::span
   const auto duration = [&](size_t i) {
     return static_cast<double>(work(i)) / (jobs[i].batch_blocks * teams_per_block(jobs[i])) * unit_cost(i);
   };
-  int free_blocks = std::min(queue.multiprocessor_count, max_narrow_blocks);
+  int free_blocks = knob("BLOCKS", std::min(queue.multiprocessor_count, max_narrow_blocks));
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].batch_blocks = 1;
     free_blocks -= copies(i);

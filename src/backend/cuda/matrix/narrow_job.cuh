@@ -27,7 +27,7 @@ struct NarrowJob {
   void* sums;
   size_t expert_bytes;
   CodebookHash hash;
-  int format, grid_bytes, unit_count, tile_count, stage_count;
+  int format, grid_bytes, unit_count, tile_count, stage_count, prefetch_units;
   int team_shift;  // A team has 2^team_shift warps, and a strip as many tiles.
   int strip_count, team_count, batch_blocks, batch_rows;
   int end_block;  // The job's blocks end here.

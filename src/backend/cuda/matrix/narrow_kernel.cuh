@@ -129,10 +129,11 @@ class WeightRing {
  public:
   __device__ __forceinline__ WeightRing(const NarrowJob& job, const WarpRange& range, std::byte* ring)
       : job_(job), range_(range), ring_(ring) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
     seek();
 #pragma unroll 1
     for (int i = 0; i < job.stage_count; ++i) refill();
+    const int ahead = min(min(range_.count, job.unit_count - range_.unit), job.prefetch_units);
+    if (ahead > 0 && lane_index() == 0) prefetch(source_, ahead * unit_bytes);
   }
 
   // The oldest unit, once it is there.
@@ -153,12 +154,8 @@ class WeightRing {
       const uint32_t destination = shared_address(ring_ + offset_) + 16 * lane_index();
 #pragma unroll
       for (int i = 0; i < unit_bytes; i += 512) {
-        // Weights are read once a step, so they should not push activations out of the L2 cache.
-        if (i + 512 <= unit_bytes || i + 16 * lane_index() < unit_bytes) {
-          asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(destination + i),
-                       "l"(source_ + i), "l"(policy_)
-                       : "memory");
-        }
+        // No evict-first hint: with one, ptxas 13.0 turns some of these copies into illegal instructions.
+        if (i + 512 <= unit_bytes || i + 16 * lane_index() < unit_bytes) copy_async(destination + i, source_ + i);
       }
       source_ += unit_bytes;
       --range_.count;
@@ -186,7 +183,6 @@ class WeightRing {
   WarpRange range_;  // What is still to be asked for.
   const std::byte* source_;
   std::byte* ring_;
-  uint64_t policy_;
   int offset_ = 0;
 };
 
@@ -262,8 +258,7 @@ __global__ void __maxnreg__(row_tiles == 1 ? 96 : 128) narrow_kernel(const __gri
   int index = 0;
   while (blockIdx.x >= launch.jobs[index].end_block) ++index;
   const NarrowJob& job = launch.jobs[index];
-  // The shuffle tells the compiler that all which follows from it is the same in every lane.
-  const int warp = __shfl_sync(whole_warp, warp_index(), 0);
+  const int warp = uniform_warp_index();
   const unsigned block = blockIdx.x - (index == 0 ? 0 : launch.jobs[index - 1].end_block);
   const unsigned batch = block / job.batch_blocks;
   const unsigned team = ((block - batch * job.batch_blocks) * narrow_warps + warp) >> job.team_shift;
