@@ -250,7 +250,8 @@ std::string describe(const AttentionConfig& config, KvFormat format) {
 void converse(DeviceKind kind, const AttentionConfig& config, KvFormat format) {
   SCOPED_TRACE(describe(config, format));
   Sequences sequences(kind, config, format, 1, 512);
-  sequences.prefill(0, random_tokens(150, 1));
+  sequences.prefill(0, random_tokens(20, 0));
+  sequences.prefill(0, random_tokens(130, 1));
   sequences.prefill(0, random_tokens(97, 2));
   for (const int rows : {16, 1, 9}) {
     sequences.decode({random_tree(0, rows, rows)});
@@ -296,7 +297,10 @@ TEST_P(Attention, ReadsALongCache) {
     sequences.prefill(0, random_tokens(200, 2));
     if (on_gpu()) sequences.fill(0, random_tokens(9'400, 3));
     sequences.prefill(0, random_tokens(40, 4));
-    sequences.decode({random_tree(0, 9, 5)});
+    const std::vector<int> tokens = random_tokens(9, 5);
+    const auto in_chain = sequences.decode({{0, tokens}});
+    sequences.accept(0, 7);
+    EXPECT_TRUE(sequences.decode({{0, {tokens[8]}}})[0] == in_chain[8]);
   }
 }
 

@@ -13,13 +13,21 @@ namespace {
 constexpr unsigned run_length = 32;
 using Run32 = std::array<double, run_length>;
 
+constexpr std::array<Run32, run_length> sylvester = [] {
+  std::array<Run32, run_length> signs = {};
+  for (unsigned row = 0; row < run_length; ++row) {
+    for (unsigned column = 0; column < run_length; ++column) {
+      signs[row][column] = std::popcount(row & column) % 2 == 0 ? 1 : -1;
+    }
+  }
+  return signs;
+}();
+
 Run32 rotated(std::span<const double> values) {
   Run32 result = {};
   for (unsigned row = 0; row < run_length; ++row) {
-    for (unsigned column = 0; column < run_length; ++column) {
-      result[row] += std::popcount(row & column) % 2 == 0 ? values[column] : -values[column];
-    }
-    result[row] /= std::sqrt(run_length);
+    const double value = values[row] / std::sqrt(run_length);
+    for (unsigned column = 0; column < run_length; ++column) result[column] += value * sylvester[row][column];
   }
   return result;
 }

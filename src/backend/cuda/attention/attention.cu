@@ -195,7 +195,7 @@ void attend(const Queue& queue, const AttentionCall& call) {
   if (config.gated && config.head_size < group_size) {
     throw DeviceError("gated attention on a GPU needs heads of 128 or 256 dimensions");
   }
-  const AttentionScratch scratch(config, call.layer.format, call.context, call.step.row_count);
+  const AttentionScratch scratch(config, call.layer.format, call.context, call.step.kind, call.step.row_count);
   AttentionWork work = {call};
   work.key_cache = cache_side(call.layer, Side::keys);
   work.value_cache = cache_side(call.layer, Side::values);

@@ -199,7 +199,7 @@ void attend_prefill(const Queue& queue, AttentionWork work, const AttentionScrat
   const bool expands = keys.expanded || values.expanded;
   const int piece = expands ? std::min(piece_tokens, tokens) : tokens;
 
-  const bool warp_groups = false;
+  const bool warp_groups = queue.warp_groups && work.head_size() == 256;
   const int shared_bytes = 3 * work.slab_count() * slab_bytes(16);
   const int resident = warp_groups ? 1 : std::min(queue.shared_bytes_limit / shared_bytes, 4);
   const int query_blocks = divide_up(rows * work.group, warp_groups ? warp_group_queries : flash_queries);
@@ -217,7 +217,11 @@ void attend_prefill(const Queue& queue, AttentionWork work, const AttentionScrat
       const int chunks = divide_up(parameters.end_token - first, chunk_tokens);
       launch(queue, expand_kernel, {dim3(kv_heads * work.slab_count(), chunks, 2), 32 * strip_count}, parameters);
     }
-    launch(queue, kernel, {blocks, flash_threads, shared_bytes}, parameters);
+    if (warp_groups) {
+      launch_warp_group_flash(queue, blocks, parameters);
+    } else {
+      launch(queue, kernel, {blocks, flash_threads, shared_bytes}, parameters);
+    }
   }
   launch(queue, finish_kernel,
          {dim3(divide_up(work.query_width(), group_size), divide_up(rows, finish_warps)), 32 * finish_warps}, work);

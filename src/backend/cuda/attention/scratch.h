@@ -12,12 +12,13 @@ inline constexpr int piece_tokens = 8192;
 // The most splits among which a decode step may share one head's keys.
 int max_decode_splits(const AttentionConfig& config, int context);
 
-// Offsets into the scratch memory, for a step of `rows` rows. No step needs more than a longer one.
+// Offsets into the scratch memory, for a step of `rows` rows. No step needs more than a longer one of its kind.
 struct AttentionScratch {
-  AttentionScratch(const AttentionConfig& config, KvFormat format, int context, int rows);
+  AttentionScratch(const AttentionConfig& config, KvFormat format, int context, StepKind kind, int rows);
 
   int partial_rows = 0;  // Rows times splits may not exceed this.
   size_t queries = 0;
+  size_t new_tokens = 0;
   size_t partials = 0;
   size_t log_sums = 0;
   size_t expanded_keys = 0;
