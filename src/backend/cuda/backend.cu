@@ -89,7 +89,8 @@ class CudaBackend final : public Backend {
                                  row_count(),
                                  static_cast<int>(feed_->outputs().size()),
                                  static_cast<int>(feed_->vocabulary_groups().size())};
-    logits_ = step().kind == StepKind::prefill ? queue_ops() : recordings_.replay(*queue_, key, queue_ops);
+    const bool recorded = step().kind != StepKind::prefill && program >= 0;
+    logits_ = recorded ? recordings_.replay(*queue_, key, queue_ops) : queue_ops();
   }
 
   // The feed has put the embeddings in the residual.
