@@ -37,7 +37,7 @@ namespace {
 using Kind = OutputShape::Kind;
 
 constexpr size_t longest_grammar = size_t{256} << 10;
-constexpr double burst_seconds = 1;
+constexpr double burst_seconds = 3;
 constexpr double seconds_per_call = 0.002;
 constexpr int longest_spacing = 32;  // Without a bound, a model that wants to stop writes spaces for ever.
 constexpr size_t cached_grammars = 32;
@@ -51,9 +51,12 @@ std::string cause(const std::exception& error) {
 }
 
 xgrammar::Grammar from_schema(const std::string& schema, bool any_order = false) {
-  return xgrammar::Grammar::FromJSONSchema(schema, /*any_whitespace=*/true, std::nullopt, std::nullopt,
-                                           /*strict_mode=*/true, longest_spacing, /*print_converted_ebnf=*/false,
-                                           any_order);
+  xgrammar::Grammar grammar = xgrammar::Grammar::FromJSONSchema(
+      schema, /*any_whitespace=*/true, std::nullopt, std::nullopt,
+      /*strict_mode=*/true, longest_spacing, /*print_converted_ebnf=*/false, any_order);
+  const std::string rules = grammar.ToString();
+  const std::string mended = with_escapes_in_bounded_strings(rules);
+  return mended == rules ? grammar : xgrammar::Grammar::FromEBNF(mended);
 }
 
 xgrammar::Grammar from_any_schema(const std::string& text) {

@@ -63,7 +63,7 @@ class Constraint {
   // Fills `mask` for the next token. Returns false, leaving it alone, if any token may follow.
   bool fill_mask(std::span<uint32_t> mask);
 
-  // Empty, unless matching took over a second more than 2 ms a call. From then on masks allow only stop tokens, and the
+  // Empty, unless matching took 3 s more than its 2 ms a call. From then on masks allow only stop tokens, and the
   // reply should be reported as failed, with this message.
   const std::string& failure() const;
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdlib>
 #include <unordered_set>
 
 #include "core/strings.h"
@@ -51,7 +52,7 @@ std::string quoted(std::string_view text) { return to_json(text); }
 // Puts `prefix` before each rule's name, so that one grammar can be part of another.
 std::string with_prefixed_rules(std::string_view grammar, const std::string& prefix) {
   std::unordered_set<std::string_view> rules;
-  for (const std::string_view line : split(grammar, '\n')) rules.insert(line.substr(0, line.find(' ')));
+  for (const std::string_view line : split(grammar, '\n')) rules.insert(line.substr(0, line.find_first_of(" [")));
   const auto is_in_name = [](char byte) {
     return std::isalnum(static_cast<uint8_t>(byte)) != 0 || byte == '_' || byte == '-' || byte == '.';
   };
@@ -243,6 +244,38 @@ std::string call_grammar(const ReplyFormat& format, const Tokenizer& tokenizer, 
   return fmt::format("root ::= call {}\ncall ::= {} {} ({}) {} {}\n{}",
                      choice.parallel && !named ? fmt::format("({0} {0}? call)*", newline) : "", tag(call_open_tag),
                      newline, fmt::join(calls, " | "), newline, tag(call_close_tag), grammar.rules());
+}
+
+std::string with_escapes_in_bounded_strings(const std::string& grammar) {
+  // Each counted character is a state with a mask of its own, so long strings use XGrammar's character budget instead.
+  constexpr long longest_counted_maximum = 32;
+  constexpr long longest_counted_minimum = 128;
+  constexpr std::string_view character = R"(([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}))";
+  constexpr std::string_view opening = R"("\"" )";
+  constexpr std::string_view counted = "_characters{";
+
+  std::string result;
+  std::string added;
+  size_t copied = 0;
+  // Such a string is printed as "\"" NAME_characters{LEAST, MOST} "\"", where -1 is no most.
+  for (size_t found = grammar.find(counted); found != std::string::npos; found = grammar.find(counted, found + 1)) {
+    const size_t start = grammar.rfind(' ', found) + 1;
+    if (start < copied || !std::string_view(grammar).substr(0, start).ends_with(opening)) continue;
+    char* end = nullptr;
+    const long least = std::strtol(grammar.c_str() + found + counted.size(), &end, 10);
+    if (*end != ',') continue;
+    const long most = std::strtol(end + 1, &end, 10);
+    if (!std::string_view(end).starts_with(R"(} "\"")")) continue;
+
+    const bool is_short = most >= 0 && most <= longest_counted_maximum;
+    const std::string pattern = fmt::format("{}{{{},{}}}", character, std::min(least, longest_counted_minimum),
+                                            is_short ? std::to_string(most) : "");
+    added += fmt::format("\nbounded{}{} ::= Regex({})", found,
+                         most > longest_counted_maximum ? fmt::format("[max_chars={}]", most) : "", quoted(pattern));
+    result.append(grammar, copied, start - copied) += fmt::format("bounded{}", found);
+    copied = end + 1 - grammar.c_str();
+  }
+  return result.append(grammar, copied) + added;
 }
 
 Value loosened(const Value& schema, Loosening loosening) {

@@ -19,6 +19,11 @@ using SchemaConverter = std::function<std::string(const Value&)>;
 // others are only held to be JSON. The tags are required as single tokens where the vocabulary has them.
 std::string call_grammar(const ReplyFormat& format, const Tokenizer& tokenizer, const SchemaConverter& convert);
 
+// In a string with minLength or maxLength, XGrammar allows raw tabs, which are not JSON, and no escapes, so no quote or
+// newline. This mends its printed grammar. Above 32 characters an escape counts as it is written towards maxLength,
+// and minLength is enforced up to 128.
+std::string with_escapes_in_bounded_strings(const std::string& grammar);
+
 enum class Loosening : uint8_t {
   large_bounds,  // Drops the bounds, patterns and lists that are large enough to make masks slow.
   all_details,   // Keeps only the structure, types and listed values.

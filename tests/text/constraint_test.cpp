@@ -55,6 +55,15 @@ TEST(Constraints, HoldTheAnswerToItsShape) {
        {R"({"name": "Zoë"})", R"({"name": "toolong", "age": 3})", R"({"name": "a", "age": -1})", "{{", ""}) {
     EXPECT_FALSE(allows(person, reply)) << reply;
   }
+  EXPECT_TRUE(allows(person, R"({"name": "a\n\"\u00e9b", "age": 3})"));
+  EXPECT_FALSE(allows(person, "{\"name\": \"\t\", \"age\": 3}"));
+  EXPECT_TRUE(allows(schema(R"({"type": "string", "minLength": 1})"), R"("a\nb")"));
+  EXPECT_FALSE(allows(schema(R"({"type": "string", "minLength": 1})"), R"("")"));
+  const OutputShape longer = schema(R"({"type": "string", "minLength": 3, "maxLength": 40})");
+  EXPECT_TRUE(allows(longer, to_json("é\n" + std::string(37, '1'))));
+  EXPECT_TRUE(allows(longer, to_json(std::string(40, '1'))));
+  EXPECT_FALSE(allows(longer, to_json(std::string(41, '1'))));
+  EXPECT_FALSE(allows(longer, to_json("\n\n")));
   EXPECT_TRUE(allows({Kind::json_object}, R"({"a": [1, {"b": null}]})"));
   EXPECT_FALSE(allows({Kind::json_object}, "[1]"));
   EXPECT_TRUE(allows(schema(R"({"type": "object"})"), R"({"a": 1})"));
@@ -158,7 +167,7 @@ TEST(Constraints, HoldAForcedCallToItsNestedSchema) {
                   format);
   };
   EXPECT_TRUE(
-      allows_edits(R"([{"line": 1, "root": "root [\""}, {"root": "é", "id": "a]", "note": "Zoë", "line": 2}])"));
+      allows_edits(R"([{"line": 1, "root": "root [\""}, {"root": "é", "id": "a]", "note": "Zoë\n", "line": 2}])"));
   for (const char* edits :
        {"[]", "[1]", R"([{"line": "1", "root": "é"}])", R"([{"line": 1, "root": "é", "id": "d"}])"}) {
     EXPECT_FALSE(allows_edits(edits)) << edits;

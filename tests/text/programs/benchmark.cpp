@@ -68,7 +68,7 @@ void time_masks(const char* name, const GrammarCompiler& compiler, const OutputS
     for (const Token token : reply) {
       times.push_back(milliseconds([&] {
         constraint.fill_mask(mask);
-        if (!constraint.accept(token)) fail("{} refused a token", name);
+        if (!constraint.accept(token) || !constraint.failure().empty()) fail("{} refused a token", name);
       }));
     }
     std::ranges::sort(times);
