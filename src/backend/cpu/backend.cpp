@@ -15,6 +15,9 @@
 namespace pergola::cpu {
 namespace {
 
+// Each holds a few copies of a row of logits.
+constexpr int max_samplers = 8;
+
 const PackedProjection& packed(const Projection& projection) {
   return static_cast<const PackedProjection&>(projection);
 }
@@ -191,9 +194,11 @@ class CpuBackend : public Backend {
   }
 
   std::span<const Pick> sample(std::span<const Draw> draws) override {
-    pool_.for_each(draws.size(), [&](size_t output, int thread) {
-      picks_.at(output) =
-          reserved_->samplers[thread].pick(space().logits[output], step().vocabulary_groups, draws[output]);
+    std::vector<Sampler>& samplers = reserved_->samplers;
+    pool_.for_each(std::min(draws.size(), samplers.size()), [&](size_t sampler, int) {
+      for (size_t output = sampler; output < draws.size(); output += samplers.size()) {
+        picks_.at(output) = samplers[sampler].pick(space().logits[output], step().vocabulary_groups, draws[output]);
+      }
     });
     return std::span(picks_).first(draws.size());
   }
@@ -215,14 +220,14 @@ class CpuBackend : public Backend {
           attention(pool, space.row_count, space.attention_scratch),
           mixture(shape.config, space.row_count, pool, multiplier, space.mixture_scratch),
           delta_scratch(pool.thread_count()),
-          samplers(shape.has_head ? pool.thread_count() : 0, Sampler(shape.token_count)) {}
+          samplers(shape.has_head ? std::min(pool.thread_count(), max_samplers) : 0, Sampler(shape.token_count)) {}
 
     Arena arena;
     Workspace space;
     Multiplier multiplier;
     Attention attention;
     Mixture mixture;
-    std::vector<DeltaScratch> delta_scratch;  // These two by thread.
+    std::vector<DeltaScratch> delta_scratch;  // By thread.
     std::vector<Sampler> samplers;
   };
 

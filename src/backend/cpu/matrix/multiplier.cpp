@@ -39,6 +39,18 @@ const std::byte* Multiplier::plan_preparations(const Product& product) {
   return operand;
 }
 
+// Each part decodes the weights again, so it must have rows enough to pay for that.
+void Multiplier::split_rows(const MatrixTask& task, size_t part_count) {
+  constexpr int least_rows = 96;
+  const int rows = round_up(divide_up(task.row_count, static_cast<int>(part_count)), least_rows);
+  for (int first = 0; first < task.row_count; first += rows) {
+    MatrixTask& part = tasks_.emplace_back(task);
+    part.operand += first * task.matrix->operand_bytes();
+    part.row_count = std::min(rows, task.row_count - first);
+    part.products += first * task.product_stride;
+  }
+}
+
 // Tasks start long, so that memory streams, and end short, so that the threads finish together.
 void Multiplier::plan_tasks(MatrixTask task, size_t& remaining_work) {
   constexpr size_t least_work = 200'000;
@@ -49,7 +61,7 @@ void Multiplier::plan_tasks(MatrixTask task, size_t& remaining_work) {
     const size_t share = std::max(remaining_work / (size_t{2} * pool_.thread_count()), least_work);
     task.output_count = static_cast<int>(std::min<size_t>(divide_up(share, unit_work) * unit, end - task.first_output));
     remaining_work -= task.output_count * work_per_output(task);
-    tasks_.push_back(task);
+    split_rows(task, divide_up(unit_work, share));
   }
 }
 

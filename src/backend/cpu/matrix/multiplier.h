@@ -40,6 +40,7 @@ class Multiplier {
   };
 
   const std::byte* plan_preparations(const Product& product);
+  void split_rows(const MatrixTask& task, size_t part_count);
   void plan_tasks(MatrixTask task, size_t& remaining_work);
 
   ThreadPool& pool_;

@@ -97,6 +97,13 @@ HWY_INLINE Integers add_products(Integers sum, const Words (&weights)[2], const 
   return sum;
 }
 
+// Without this GCC puts off a chain of integer additions until its end, and spills all the terms.
+HWY_INLINE void pin([[maybe_unused]] Integers& sum) {
+#if HWY_ARCH_X86 && HWY_TARGET != HWY_AVX3_DL
+  asm("" : "+x"(sum.raw));
+#endif
+}
+
 struct Tile {
   const std::byte* weights;
   int block_count;
@@ -152,6 +159,7 @@ struct TileSums {
       PERGOLA_UNROLL
       for (int panel = 0; panel < width; ++panel) {
         sums[row][panel] = add_products<Math::kind>(sums[row][panel], codes[panel], values);
+        pin(sums[row][panel]);
       }
     }
   }

@@ -1,0 +1,1 @@
+pergola_tests(core pergola_core)
