@@ -26,3 +26,18 @@ function(pergola_layer name)
   target_include_directories(pergola_${name} PUBLIC "${PROJECT_SOURCE_DIR}/src")
   target_link_libraries(pergola_${name} PUBLIC ${LAYER_USES})
 endfunction()
+
+# pergola_embed(TARGET HEADER NAMESPACE files...) makes a header in which each file is a string constant of its name.
+function(pergola_embed target header namespace)
+  set(constants "")
+  foreach(file ${ARGN})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+    file(READ ${file} text)
+    cmake_path(GET file FILENAME name)
+    string(MAKE_C_IDENTIFIER ${name} name)
+    string(APPEND constants "inline constexpr std::string_view ${name} = R\"asset(${text})asset\";\n")
+  endforeach()
+  file(CONFIGURE OUTPUT generated/${header} @ONLY CONTENT
+    "#pragma once\n#include <string_view>\nnamespace ${namespace} {\n@constants@}\n")
+  target_include_directories(${target} SYSTEM PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
+endfunction()

@@ -26,5 +26,6 @@ Action declare_serve(Options& options);
 Action declare_run(Options& options);
 Action declare_pull(Options& options);
 Action declare_plan(Options& options);
+Action declare_bench(Options& options);
 
 }  // namespace pergola

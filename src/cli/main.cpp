@@ -13,6 +13,7 @@ int main(int count, char** arguments) {
       {"run", "Chat in the terminal, or answer one prompt", declare_run},
       {"pull", "Download a model from Hugging Face", declare_pull},
       {"plan", "Show what goes where and what fits, without loading", declare_plan},
+      {"bench", "Measure speed, beside the roofline", declare_bench},
   };
   try {
     return run_command_line(commands, {arguments + 1, arguments + count});

@@ -13,6 +13,8 @@
 namespace pergola {
 namespace {
 
+constexpr size_t longest_refusal = 4096;
+
 // Loaded on first use: linked, libcurl's own dependencies would quadruple the size of an installation.
 class Curl {
   void* library_ = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
@@ -20,7 +22,7 @@ class Curl {
   template <typename Function>
   Function* load(const char* name) const {
     void* symbol = library_ == nullptr ? nullptr : dlsym(library_, name);
-    if (symbol == nullptr) fail("downloading needs libcurl.so.4: install your distribution's curl package");
+    if (symbol == nullptr) fail("HTTP requests need libcurl.so.4: install your distribution's curl package");
     return reinterpret_cast<Function*>(symbol);
   }
 
@@ -67,7 +69,9 @@ struct Transfer {
 size_t receive_body(char* data, size_t /*one*/, size_t size, void* context) {
   auto& transfer = *static_cast<Transfer*>(context);
   const int status = transfer.status();
-  return status / 100 != 2 || transfer.attempt([&] { transfer.request.on_body(status, {data, size}); }) ? size : 0;
+  if (status / 100 == 2) return transfer.attempt([&] { transfer.request.on_body(status, {data, size}); }) ? size : 0;
+  if (transfer.answer.refusal.size() < longest_refusal) transfer.answer.refusal.append(data, size);
+  return size;
 }
 
 size_t receive_header(char* data, size_t /*one*/, size_t size, void* context) {
@@ -87,20 +91,20 @@ int report_wait(void* context, curl_off_t /*total*/, curl_off_t /*done*/, curl_o
 
 }  // namespace
 
-HttpAnswer http_get(const HttpRequest& request) {
+HttpAnswer http_exchange(const HttpRequest& request) {
   const std::unique_ptr<CURL, decltype(Curl::destroy)> handle(curl().create(), curl().destroy);
   Transfer transfer{request, handle.get()};
   const auto set = [&](CURLoption option, auto value) { curl().set(handle.get(), option, value); };
   set(CURLOPT_URL, request.url.c_str());
   set(CURLOPT_PROTOCOLS_STR, request.url.starts_with("http:") ? "http,https" : "https");
-  set(CURLOPT_FOLLOWLOCATION, 1L);
+  set(CURLOPT_FOLLOWLOCATION, request.json.empty() ? 1L : 0L);
   set(CURLOPT_MAXREDIRS, 10L);
   set(CURLOPT_USERAGENT, "pergola");
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_BUFFERSIZE, 512L << 10);
   set(CURLOPT_CONNECTTIMEOUT, 15L);
   set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-  set(CURLOPT_LOW_SPEED_TIME, 120L);
+  set(CURLOPT_LOW_SPEED_TIME, static_cast<long>(request.silence_seconds));
   set(CURLOPT_WRITEFUNCTION, receive_body);
   set(CURLOPT_WRITEDATA, &transfer);
   set(CURLOPT_HEADERFUNCTION, receive_header);
@@ -109,6 +113,20 @@ HttpAnswer http_get(const HttpRequest& request) {
   set(CURLOPT_XFERINFODATA, &transfer);
   set(CURLOPT_NOPROGRESS, 0L);
   if (request.first_byte > 0) set(CURLOPT_RANGE, fmt::format("{}-", request.first_byte).c_str());
+  // A proxy would reach its own loopback, not ours.
+  for (const char* start : {"http://127.", "http://localhost:", "http://localhost/", "http://[::1]"}) {
+    if (request.url.starts_with(start)) set(CURLOPT_PROXY, "");
+  }
+  // Without the empty Expect, a large body would wait for the server's consent.
+  std::string type = "Content-Type: application/json";
+  std::string expectation = "Expect:";
+  curl_slist last_header{expectation.data(), nullptr};
+  curl_slist headers{type.data(), &last_header};
+  if (!request.json.empty()) {
+    set(CURLOPT_HTTPHEADER, &headers);
+    set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.json.size()));
+    set(CURLOPT_POSTFIELDS, request.json.data());
+  }
   if (!request.token.empty()) {
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     set(CURLOPT_XOAUTH2_BEARER, request.token.c_str());
@@ -120,9 +138,15 @@ HttpAnswer http_get(const HttpRequest& request) {
   const CURLcode result = curl().perform(handle.get());
   if (transfer.failure) std::rethrow_exception(transfer.failure);
   if (result != CURLE_OK) throw NetworkError(curl().explain(result));
-  const int status = transfer.answer.status = transfer.status();
-  if (status >= 500 || status == 408 || status == 429) throw NetworkError(fmt::format("HTTP status {}", status));
+  transfer.answer.status = transfer.status();
   return transfer.answer;
+}
+
+HttpAnswer http_get(const HttpRequest& request) {
+  HttpAnswer answer = http_exchange(request);
+  const int status = answer.status;
+  if (status >= 500 || status == 408 || status == 429) throw NetworkError(fmt::format("HTTP status {}", status));
+  return answer;
 }
 
 std::string escape_url(std::string_view text, std::string_view kept) {

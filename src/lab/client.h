@@ -1,0 +1,89 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/numeric.h"
+#include "server/json/field.h"
+
+namespace pergola::lab {
+
+using server::Field;
+using server::Json;
+using server::to_text;
+
+// On a steady clock.
+double now_seconds();
+
+// How far a reply had come when a piece of it arrived.
+struct Arrival {
+  double time = 0;
+  double tokens = 0;
+  int rounds = 0;  // 0 unless the server counts them.
+  int drafted_tokens = 0;
+};
+
+struct ToolCall {
+  std::string name;
+  std::string arguments;
+};
+
+// A streamed reply. Times are the client's; counts are the server's.
+struct Answer {
+  std::string content;
+  std::string reasoning;
+  std::vector<ToolCall> calls;
+  std::string finish_reason;
+  bool stopped_for_loop = false;
+
+  int prompt_tokens = 0;  // The cached ones included.
+  std::optional<int> cached_tokens;
+  int output_tokens = 0;
+  int drafted_tokens = 0;
+  int accepted_tokens = 0;
+  std::optional<double> engine_seconds;  // The server's own account of the time to the first token.
+
+  double sent = 0;
+  double first_token = 0;
+  std::vector<Arrival> arrivals;  // With rising token counts.
+};
+
+// Talks to an OpenAI-compatible server. Any number of threads may use one. A refusal is an Error that quotes the
+// server, and a server that is not there a NetworkError.
+class Client {
+ public:
+  // `url` is the server's address as a user would type it, with or without /v1.
+  Client(std::string_view url, std::string api_key);
+
+  // Without any password that it holds.
+  std::string address() const;
+  const std::string& model() const { return model_; }
+  void set_model(std::string name) { model_ = std::move(name); }
+
+  // A null body makes it a GET.
+  Json call(std::string_view path, const Json& body) const;
+  // Null where the server refuses, as it does for a route that it lacks.
+  Json try_call(std::string_view path, const Json& body) const;
+
+  // A chat if the body has messages, and otherwise a completion.
+  Answer generate(Json body) const;
+  std::vector<Answer> generate_at_once(const std::vector<Json>& bodies) const;
+
+  // These two use llama-server's routes, and give nothing where those are missing.
+  std::optional<std::vector<Token>> tokenize(const std::string& text) const;
+  std::optional<int> count_chat_tokens(const Json& messages) const;
+
+ private:
+  std::string url_;
+  std::string api_key_;
+  std::string model_;
+};
+
+Json message(std::string_view role, std::string_view content);
+// In the spelling that Pergola, llama-server, vLLM and TabbyAPI all read.
+void set_thinking(Json& body, bool thinking);
+
+}  // namespace pergola::lab
