@@ -108,7 +108,8 @@ class Backend {
   virtual std::span<float> begin(const Step& step) = 0;
 
   // Queues the ops that `ops` calls. Under one `program` number they must always be the same ops with the same
-  // arguments, for the back end may replay a recording made for an earlier step of this kind and size.
+  // arguments, for the back end may replay a recording made for an earlier step of this kind and size. It never records
+  // a negative one.
   virtual void run(int program, const std::function<void()>& ops) = 0;
 
   // Ops, inside `run`. N(x, w) is w * x / sqrt(mean(x^2) + epsilon).

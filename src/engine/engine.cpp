@@ -28,7 +28,7 @@ std::vector<Placement> placements(const Plan& plan, const EngineOptions& options
     BackendOptions backend = options.backend;
     backend.kind = stage.device.kind;
     backend.index = stage.device.index;
-    result.push_back({backend, {stage.first_layer, stage.layer_count}, stage.reserved_bytes(), options.make_backend});
+    result.push_back({backend, stage.layers(), stage.reserved_bytes(), options.make_backend});
   }
   return result;
 }
@@ -39,7 +39,7 @@ std::unique_ptr<CacheFiles> open_cache_files(const ModelFiles& files, const Plan
       fmt::format("{} {} {} {}", files.trunk->fingerprint(), files.trunk->config().attention.rotary.yarn_factor,
                   plan.mtp ? files.draft->fingerprint() : "", to_string(plan.kv_format));
   for (const StagePlan& stage : plan.stages)
-    key += fmt::format(" {}:{}", static_cast<int>(stage.device.kind), stage.layer_count);
+    if (!stage.experts_only) key += fmt::format(" {}:{}", static_cast<int>(stage.device.kind), stage.layer_count);
   return std::make_unique<CacheFiles>(options.cache_directory, key, options.disk_cache_bytes);
 }
 

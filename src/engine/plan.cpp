@@ -13,7 +13,8 @@ PoolShape pool_shape(const Plan& plan) {
           .prefill_rows = plan.prefill_rows,
           .context = plan.context,
           .kv_format = plan.kv_format,
-          .mtp = plan.mtp};
+          .mtp = plan.mtp,
+          .offloaded_layers = plan.stages.front().experts_only ? plan.stages.front().layer_count : 0};
 }
 
 std::string describe(const Plan& plan) {
@@ -21,7 +22,7 @@ std::string describe(const Plan& plan) {
   const auto row = [&](std::string_view label, const auto& cell) {
     text += fmt::format("{:<12}", label);
     for (const StagePlan& stage : plan.stages) {
-      text += fmt::format("  {:>{}}", cell(stage), std::max<size_t>(stage.device.name.size(), 10));
+      text += fmt::format("  {:>{}}", cell(stage), std::max<size_t>(stage.device.name.size(), 12));
     }
     text += '\n';
   };
@@ -30,7 +31,8 @@ std::string describe(const Plan& plan) {
   };
   row("Device", [](const StagePlan& stage) { return stage.device.name; });
   row("Layers", [](const StagePlan& stage) {
-    return fmt::format("{}-{}", stage.first_layer, stage.first_layer + stage.layer_count - 1);
+    return fmt::format("{}{}-{}", stage.experts_only ? "experts " : "", stage.first_layer,
+                       stage.first_layer + stage.layer_count - 1);
   });
   bytes_row("Weights", &StagePlan::weight_bytes);
   bytes_row("Drafts", &StagePlan::draft_bytes);

@@ -34,6 +34,10 @@ struct StagePlan {
   size_t state_bytes = 0;  // Recurrent state: slots and snapshots.
   size_t scratch_bytes = 0;
 
+  bool experts_only = false;  // Such a stage comes first, and has its layers' experts in place of the later stages.
+
+  LayerRange layers() const { return {first_layer, layer_count, experts_only}; }
+
   size_t reserved_bytes() const { return weight_bytes + draft_bytes + cache_bytes + state_bytes + scratch_bytes; }
   size_t total_bytes() const { return reserved_bytes() + device.overhead_bytes; }
 };

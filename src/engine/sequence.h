@@ -52,7 +52,7 @@ struct Sequence {
   std::optional<LookupIndex> lookup;
   DraftTree tree;
   Acceptance acceptance{48};
-  float mtp_hit_rate = 0;
+  RunningRate mtp_hits{0, 1};  // Of the layer's first choice. Set on admission.
   int rounds_without_mtp = 0;
 
   // The cell with the trunk's state of the token before `index`.

@@ -9,12 +9,15 @@ namespace {
 // The keys and values of a chain lie in their places already.
 bool moves_cache(const Run& run) { return !run.accepted.empty() && run.accepted.back() + 1U != run.accepted.size(); }
 
-int trunk_parts(const Step& step) {
-  if (step.kind == StepKind::settle) return Program::settle_cache | Program::settle_states;
-  if (step.kind == StepKind::prefill) return Program::trunk;
-  // Trees always settle, so that each size of them has one recording.
-  const bool settles = step.rows.size() > step.runs.size() || std::ranges::any_of(step.runs, moves_cache);
-  return Program::trunk | (settles ? Program::settle_cache : 0);
+// Trees always settle, so that each size of them has one recording.
+bool settles_cache(const Step& step) {
+  return step.kind == StepKind::decode &&
+         (step.rows.size() > step.runs.size() || std::ranges::any_of(step.runs, moves_cache));
+}
+
+bool has_gpu(std::span<const Placement> placements) {
+  return std::ranges::any_of(placements,
+                             [](const Placement& placement) { return placement.backend.kind == DeviceKind::cuda; });
 }
 
 }  // namespace
@@ -24,9 +27,17 @@ Model::Model(ModelFiles files, std::span<const Placement> placements, const Pool
       pools_(pools),
       // Beside a prefill on the CPU, the embedding costs nothing.
       embedding_(files_.trunk->matrix("embed_tokens"),
-                 placements.front().backend.kind == DeviceKind::cpu ? 1 : placements.front().backend.thread_count) {
+                 has_gpu(placements) ? placements.front().backend.thread_count : 1) {
   for (const Placement& placement : placements) {
-    stages_.push_back(std::make_unique<Stage>(files_, placement, pools, token_count));
+    const Stage* stage = stages_.emplace_back(std::make_unique<Stage>(files_, placement, pools, token_count)).get();
+    if (placement.layers.experts_only) continue;
+    const int first = 2 * placement.layers.first;
+    const int end = first + 2 * placement.layers.count + (stage->layout().has_head ? 1 : 0);
+    for (int block = first; block < end; ++block) {
+      const Stage* owner = block % 2 == 1 && block / 2 < pools.offloaded_layers ? stages_.front().get() : stage;
+      if (hops_.empty() || hops_.back().stage != owner) hops_.push_back({owner, {block, block}, block == first});
+      ++hops_.back().blocks.end;
+    }
   }
 }
 
@@ -44,24 +55,32 @@ void Model::run_trunk(const Step& step, std::span<const RowInput> inputs) {
     run_on_last(step, inputs, Program::score);
     return;
   }
+  if (step.kind == StepKind::settle) {
+    for (const Hop& hop : hops_) {
+      if (!hop.is_stages_first) continue;
+      hop.stage->backend().begin(step);
+      hop.stage->run(Program::settle_cache | Program::settle_states);
+    }
+    return;
+  }
   const bool fills_draft_cache = pools_.mtp && step.kind == StepKind::prefill;
-  // Only the first stage is given the embeddings, which the MTP layer needs.
-  const bool fills_at_once = fills_draft_cache && stages_.size() == 1;
-  const int parts = trunk_parts(step);
+  // Only the first hop is given the embeddings, which the MTP layer needs.
+  const bool fills_at_once = fills_draft_cache && hops_.size() == 1;
+  const int first_parts = settles_cache(step) ? Program::settle_cache : 0;
   const int last_parts = (step.outputs.empty() ? 0 : Program::score) | (fills_at_once ? Program::fill_draft_cache : 0);
   const Step inner{.kind = step.kind, .runs = step.runs, .rows = step.rows};
 
   const Stage* previous = nullptr;
-  for (const auto& stage : stages_) {
-    const bool is_last = stage->layout().has_head;
-    const std::span<float> rows = stage->backend().begin(is_last ? step : inner);
+  for (const Hop& hop : hops_) {
+    const bool is_last = &hop == &hops_.back();
+    const std::span<float> rows = hop.stage->backend().begin(is_last ? step : inner);
     if (previous == nullptr) {
       embedding_.fill(inputs, rows);
-    } else if (!step.rows.empty()) {
+    } else {
       std::ranges::copy(previous->backend().emitted(), rows.begin());
     }
-    stage->run(parts | (is_last ? last_parts : 0));
-    previous = stage.get();
+    hop.stage->run(Program::trunk | (hop.is_stages_first ? first_parts : 0) | (is_last ? last_parts : 0), hop.blocks);
+    previous = hop.stage;
   }
   if (fills_draft_cache && !fills_at_once) run_on_last(step, inputs, Program::fill_draft_cache);
 }

@@ -19,6 +19,7 @@ namespace pergola {
 // i - 1 (zeros before the first), so that, like the trunk's, it depends on no later token and can be shared by prefix.
 class Model {
  public:
+  // A stage for offloaded experts comes first; the others are in the order of their layers.
   Model(ModelFiles files, std::span<const Placement> placements, const PoolShape& pools, int token_count);
 
   const ModelConfig& config() const { return files_.trunk->config(); }
@@ -43,6 +44,13 @@ class Model {
   Record snapshot_state(int snapshot) const;
 
  private:
+  // A step passes through these in turn.
+  struct Hop {
+    const Stage* stage = nullptr;
+    BlockRange blocks;
+    bool is_stages_first = false;
+  };
+
   const Stage& last() const { return *stages_.back(); }
   void run_on_last(const Step& step, std::span<const RowInput> inputs, int parts);
 
@@ -50,6 +58,7 @@ class Model {
   PoolShape pools_;
   Embedding embedding_;
   std::vector<std::unique_ptr<Stage>> stages_;
+  std::vector<Hop> hops_;
 };
 
 }  // namespace pergola

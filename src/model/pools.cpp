@@ -5,13 +5,20 @@
 #include "backend/footprint.h"
 
 namespace pergola {
+namespace {
+
+int count_mixers(const ModelConfig& config, LayerRange layers, Mixer kind) {
+  if (layers.experts_only) return 0;
+  return static_cast<int>(std::ranges::count(std::span(config.layers).subspan(layers.first, layers.count), kind));
+}
+
+}  // namespace
 
 StageLayout::StageLayout(const ModelConfig& config, LayerRange layers, const PoolShape& pools)
-    : has_head(layers.first + layers.count == std::ssize(config.layers)),
+    : has_head(!layers.experts_only && layers.first + layers.count == std::ssize(config.layers)),
       has_draft(has_head && pools.mtp),
-      attention_layers(static_cast<int>(
-          std::ranges::count(std::span(config.layers).subspan(layers.first, layers.count), Mixer::attention))),
-      delta_layers(layers.count - attention_layers),
+      attention_layers(count_mixers(config, layers, Mixer::attention)),
+      delta_layers(count_mixers(config, layers, Mixer::delta)),
       layer_page_bytes(kv_page_bytes(config.attention, pools.kv_format)),
       layer_state_bytes(delta_state_bytes * config.delta.value_head_count),
       layer_log_bytes(delta_log_bytes * config.delta.value_head_count),
@@ -28,12 +35,21 @@ WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& lay
           .has_head = layout.has_head};
 }
 
+WeightCost layer_cost(const ModelCost& cost, LayerRange layers, const PoolShape& pools) {
+  WeightCost sum;
+  for (int layer = layers.first; layer < layers.first + layers.count; ++layer) {
+    if (!layers.experts_only) sum += cost.mixers[layer];
+    if (layers.experts_only || layer >= pools.offloaded_layers) sum += cost.feed_forwards[layer];
+  }
+  return sum;
+}
+
 StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, LayerRange layers,
                        const PoolShape& pools) {
   const StageLayout layout(config, layers, pools);
   const auto array = [](size_t bytes, int count) { return round_up(bytes * count, allocation_alignment); };
   const size_t draft_cache = layout.has_draft ? layout.layer_page_bytes * pools.page_count : 0;
-  return {.weights = cost.of_layers(layers.first, layers.count).bytes + (layout.has_head ? cost.head.bytes : 0),
+  return {.weights = layer_cost(cost, layers, pools).bytes + (layout.has_head ? cost.head.bytes : 0),
           .drafts = layout.has_draft ? cost.draft.bytes + draft_cache : 0,
           .cache = array(layout.page_bytes(), pools.page_count) - draft_cache,
           .states = array(layout.state_bytes(), pools.slot_count + pools.snapshot_count) +

@@ -20,6 +20,7 @@ struct PoolShape {
   int context = 0;
   KvFormat kv_format;
   bool mtp = false;
+  int offloaded_layers = 0;  // The first so many have their experts in a stage of their own.
 
   constexpr int slot_cell(int slot) const { return slot * cells_per_slot; }
   constexpr int snapshot_cell(int snapshot) const { return slot_cell(slot_count) + snapshot; }
@@ -30,6 +31,7 @@ struct PoolShape {
 struct LayerRange {
   int first = 0;
   int count = 0;
+  bool experts_only = false;  // The stage that has the offloaded experts, and nothing else.
 };
 
 // The sizes of one stage's records. The MTP layer's keys and values come last in a page.
@@ -63,6 +65,9 @@ struct StageBytes {
 
 WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& layout, const PoolShape& pools,
                                int token_count);
+
+// Of the stage's layers, without the head. `cost` must have been measured for the stage's kind of device.
+WeightCost layer_cost(const ModelCost& cost, LayerRange layers, const PoolShape& pools);
 
 // `cost` must have been measured for `kind`.
 StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, LayerRange layers,

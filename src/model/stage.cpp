@@ -1,13 +1,16 @@
 #include "model/stage.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace pergola {
 
 Stage::Stage(const ModelFiles& files, const Placement& placement, const PoolShape& pools, int token_count)
     : backend_(placement.make_backend(placement.backend)),
       weights_(*backend_),
-      layout_(files.trunk->config(), placement.layers, pools) {
+      layout_(files.trunk->config(), placement.layers, pools),
+      first_layer_(placement.layers.first),
+      is_interrupted_(first_layer_ < pools.offloaded_layers) {
   backend_->reserve(placement.reserved_bytes, workspace_shape(files.trunk->config(), layout_, pools, token_count));
   pages_ = allocate(layout_.page_bytes(), pools.page_count);
   states_ = allocate(layout_.state_bytes(), pools.slot_count + pools.snapshot_count);
@@ -16,25 +19,27 @@ Stage::Stage(const ModelFiles& files, const Placement& placement, const PoolShap
   Strided pages = pages_;
   Strided states = states_;
   Strided logs = allocate(layout_.log_bytes(), pools.slot_count);
-  const auto attach = [&](Layer& layer) {
-    if (layer.mixer == Mixer::attention) {
-      layer.attention.format = pools.kv_format;
-      layer.attention.pages = pages;
+  const auto attach = [&](MixerBlock& block) {
+    if (block.kind == Mixer::attention) {
+      block.attention.format = pools.kv_format;
+      block.attention.pages = pages;
       pages.base += layout_.layer_page_bytes;
     } else {
-      layer.delta.states = states;
-      layer.delta.logs = logs;
+      block.delta.states = states;
+      block.delta.logs = logs;
       states.base += layout_.layer_state_bytes;
       logs.base += layout_.layer_log_bytes;
     }
   };
-  for (int index = 0; index < placement.layers.count; ++index) {
-    attach(layers_.emplace_back(load_layer(weights_, files, placement.layers.first + index)));
+  for (int layer = first_layer_; layer < first_layer_ + placement.layers.count; ++layer) {
+    if (!placement.layers.experts_only) attach(mixers_.emplace_back(load_mixer(weights_, files, layer)));
+    const bool is_here = placement.layers.experts_only || layer >= pools.offloaded_layers;
+    feed_forwards_.push_back(is_here ? load_feed_forward(weights_, files, layer) : FeedForwardBlock());
   }
   if (layout_.has_head) head_ = load_head(weights_, files);
   if (layout_.has_draft) {
     draft_ = load_draft_head(weights_, files);
-    attach(draft_.layer);
+    attach(draft_.mixer);
   }
   backend_->wait();
 }
@@ -43,71 +48,82 @@ Strided Stage::allocate(size_t record_bytes, int count) {
   return {record_bytes > 0 ? backend_->allocate(record_bytes * count) : nullptr, record_bytes};
 }
 
-void Stage::run(int parts) const {
-  backend_->run(parts, [this, parts] { queue(parts); });
+void Stage::run(int parts, BlockRange blocks) const {
+  // Between offloaded experts the programs are many and short, and not worth recording.
+  const int program = (parts + (blocks.first << 8)) * (is_interrupted_ && blocks.end - blocks.first == 1 ? -1 : 1);
+  const auto ops = [&] { queue(parts, blocks); };
+  backend_->run(program, std::cref(ops));
 }
 
-void Stage::queue(int parts) const {
+void Stage::queue(int parts, BlockRange blocks) const {
   if ((parts & Program::settle_cache) != 0 && layout_.attention_layers > 0) {
-    backend_->settle(std::ranges::find(layers_, Mixer::attention, &Layer::mixer)->attention, layout_.attention_layers);
+    backend_->settle(std::ranges::find(mixers_, Mixer::attention, &MixerBlock::kind)->attention,
+                     layout_.attention_layers);
   }
   if ((parts & Program::settle_states) != 0) {
-    for (const Layer& layer : layers_) {
-      if (layer.mixer == Mixer::delta) backend_->settle(layer.delta);
+    for (const MixerBlock& block : mixers_) {
+      if (block.kind == Mixer::delta) backend_->settle(block.delta);
     }
   }
-  if ((parts & Program::trunk) != 0) queue_trunk();
+  if ((parts & Program::trunk) != 0) queue_trunk(blocks);
   if ((parts & Program::fill_draft_cache) != 0) queue_draft(true);
   if ((parts & Program::draft) != 0) queue_draft(false);
   if ((parts & Program::score) != 0) backend_->score(cells(), *head_.projection);
 }
 
-void Stage::queue_trunk() const {
+void Stage::queue_trunk(BlockRange blocks) const {
   backend_->embed();
   const Projection* last = nullptr;
-  for (const Layer& layer : layers_) last = queue_layer(layer, last);
-  if (layout_.has_head) {
-    backend_->keep(last, head_.norm, cells());
-  } else {
-    backend_->emit(last);
+  for (int block = blocks.first; block < blocks.end; ++block) {
+    const size_t layer = block / 2 - first_layer_;
+    if (layer == feed_forwards_.size()) {
+      backend_->keep(last, head_.norm, cells());
+      return;
+    }
+    last = block % 2 == 0 ? queue_block(mixers_[layer], last) : queue_block(feed_forwards_[layer], last);
   }
+  backend_->emit(last);
 }
 
 void Stage::queue_draft(bool only_cache) const {
   Backend& backend = *backend_;
-  const Layer& layer = draft_.layer;
+  const MixerBlock& mixer = draft_.mixer;
   backend.join(draft_.embedding_norm, cells(), draft_.state_norm, *draft_.join);
   backend.project(*draft_.join);
   if (only_cache) {
-    backend.normalize(draft_.join, layer.mixer_norm, *layer.mixer_input);
-    backend.project(*layer.mixer_input);
-    backend.attend(*layer.mixer_input, layer.attention, nullptr);
+    backend.normalize(draft_.join, mixer.norm, *mixer.input);
+    backend.project(*mixer.input);
+    backend.attend(*mixer.input, mixer.attention, nullptr);
   } else {
-    backend.keep(queue_layer(layer, draft_.join), draft_.norm, cells());
+    backend.keep(queue_block(draft_.feed_forward, queue_block(mixer, draft_.join)), draft_.norm, cells());
   }
 }
 
-const Projection* Stage::queue_layer(const Layer& layer, const Projection* last) const {
+const Projection* Stage::queue_block(const MixerBlock& block, const Projection* last) const {
   Backend& backend = *backend_;
-  backend.normalize(last, layer.mixer_norm, *layer.mixer_input);
-  backend.project(*layer.mixer_input);
-  if (layer.mixer == Mixer::attention) {
-    backend.attend(*layer.mixer_input, layer.attention, layer.mixer_output);
+  backend.normalize(last, block.norm, *block.input);
+  backend.project(*block.input);
+  if (block.kind == Mixer::attention) {
+    backend.attend(*block.input, block.attention, block.output);
   } else {
-    backend.recur(*layer.mixer_input, layer.delta, *layer.mixer_output);
+    backend.recur(*block.input, block.delta, *block.output);
   }
-  backend.project(*layer.mixer_output);
+  backend.project(*block.output);
+  return block.output;
+}
 
-  const Projection& widen = layer.experts != nullptr ? layer.experts->router() : *layer.gate_up;
-  backend.normalize(layer.mixer_output, layer.feed_forward_norm, widen);
-  backend.project(widen);
-  if (layer.experts != nullptr) {
-    backend.mix_experts(layer.feed_forward_norm, *layer.experts);
+const Projection* Stage::queue_block(const FeedForwardBlock& block, const Projection* last) const {
+  Backend& backend = *backend_;
+  const Projection& input = block.experts != nullptr ? block.experts->router() : *block.gate_up;
+  backend.normalize(last, block.norm, input);
+  backend.project(input);
+  if (block.experts != nullptr) {
+    backend.mix_experts(block.norm, *block.experts);
     return nullptr;
   }
-  backend.activate(widen, *layer.down);
-  backend.project(*layer.down);
-  return layer.down;
+  backend.activate(input, *block.down);
+  backend.project(*block.down);
+  return block.down;
 }
 
 }  // namespace pergola

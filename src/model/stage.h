@@ -17,7 +17,13 @@ struct Placement {
   BackendFactory make_backend = pergola::make_backend;
 };
 
-// What one step asks of a stage. Its value is the back end's program number.
+// A run of the trunk's blocks. Layer i's mixer is block 2i and its feed-forward 2i + 1; the last is the final norm.
+struct BlockRange {
+  int first = 0;
+  int end = 0;
+};
+
+// What one step asks of a stage.
 struct Program {
   enum Part : uint8_t {
     settle_cache = 1,
@@ -37,8 +43,9 @@ class Stage {
   Backend& backend() const { return *backend_; }
   const StageLayout& layout() const { return layout_; }
 
-  // After the back end's `begin`. `parts` are of Program, and run in its order.
-  void run(int parts) const;
+  // After the back end's `begin`. `parts` are of Program, and run in its order. The trunk's `blocks` start
+  // from the embeddings, and emit their result unless they end the trunk.
+  void run(int parts, BlockRange blocks = {}) const;
 
   Extent page(int index) const { return {backend_.get(), pages_.at(index), pages_.stride}; }
   Extent state(int index) const { return {backend_.get(), states_.at(index), states_.stride}; }
@@ -46,18 +53,22 @@ class Stage {
 
  private:
   Strided allocate(size_t record_bytes, int count);
-  void queue(int parts) const;
-  void queue_trunk() const;
+  void queue(int parts, BlockRange blocks) const;
+  void queue_trunk(BlockRange blocks) const;
   void queue_draft(bool only_cache) const;
-  // Takes and gives the projection whose product is still to be added to the residual.
-  const Projection* queue_layer(const Layer& layer, const Projection* last) const;
+  // Each takes and gives the projection whose product is still to be added to the residual.
+  const Projection* queue_block(const MixerBlock& block, const Projection* last) const;
+  const Projection* queue_block(const FeedForwardBlock& block, const Projection* last) const;
   float* cells() const { return reinterpret_cast<float*>(cells_.base); }
 
   std::unique_ptr<Backend> backend_;
   DeviceWeights weights_;
   StageLayout layout_;
   Strided pages_, states_, cells_;
-  std::vector<Layer> layers_;
+  int first_layer_;
+  bool is_interrupted_;             // By offloaded experts.
+  std::vector<MixerBlock> mixers_;  // These two by layer, from the first.
+  std::vector<FeedForwardBlock> feed_forwards_;
   Head head_;
   DraftHead draft_;
 };

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backend/footprint.h"
+#include "model/low_bit_store.h"
 
 namespace pergola {
 namespace {
@@ -36,22 +37,22 @@ class Reader {
   std::string prefix_;
 };
 
-void read_attention(const Reader& reader, const AttentionConfig& config, Layer& layer) {
-  layer.mixer_input = reader.projection({"q_proj", "k_proj", "v_proj"});
-  layer.mixer_output = reader.projection({"o_proj"});
-  layer.attention.config = config;
-  layer.attention.rotary_frequencies = reader.store().add(rotary_frequencies(config.rotary));
-  layer.attention.rotary_gain = rotary_gain(config.rotary);
+void read_attention(const Reader& reader, const AttentionConfig& config, MixerBlock& block) {
+  block.input = reader.projection({"q_proj", "k_proj", "v_proj"});
+  block.output = reader.projection({"o_proj"});
+  block.attention.config = config;
+  block.attention.rotary_frequencies = reader.store().add(rotary_frequencies(config.rotary));
+  block.attention.rotary_gain = rotary_gain(config.rotary);
   if (reader.contains("q_norm")) {
-    layer.attention.query_norm = reader.vector("q_norm");
-    layer.attention.key_norm = reader.vector("k_norm");
+    block.attention.query_norm = reader.vector("q_norm");
+    block.attention.key_norm = reader.vector("k_norm");
   }
 }
 
-void read_delta(const Reader& reader, const DeltaConfig& config, Layer& layer) {
-  layer.mixer_input = reader.projection({"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"});
-  layer.mixer_output = reader.projection({"out_proj"});
-  layer.delta = {.config = config,
+void read_delta(const Reader& reader, const DeltaConfig& config, MixerBlock& block) {
+  block.input = reader.projection({"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"});
+  block.output = reader.projection({"out_proj"});
+  block.delta = {.config = config,
                  .convolution = reader.vector("conv1d"),
                  .decay = reader.vector("decay"),
                  .time_bias = reader.vector("dt_bias"),
@@ -69,22 +70,30 @@ const Experts* read_experts(const Reader& reader, int count) {
   return reader.store().add(matrices);
 }
 
-Layer read_layer(const Reader& reader, const ModelConfig& config, Mixer mixer) {
-  Layer layer{.mixer = mixer, .mixer_norm = reader.vector("input_layernorm")};
-  if (mixer == Mixer::attention) {
-    read_attention(reader.under("self_attn"), config.attention, layer);
+MixerBlock read_mixer(const Reader& layer, const ModelConfig& config, Mixer kind) {
+  MixerBlock block{.kind = kind, .norm = layer.vector("input_layernorm")};
+  if (kind == Mixer::attention) {
+    read_attention(layer.under("self_attn"), config.attention, block);
   } else {
-    read_delta(reader.under("linear_attn"), config.delta, layer);
+    read_delta(layer.under("linear_attn"), config.delta, block);
   }
-  layer.feed_forward_norm = reader.vector("post_attention_layernorm");
-  const Reader feed_forward = reader.under("mlp");
+  return block;
+}
+
+FeedForwardBlock read_feed_forward(const Reader& layer, const ModelConfig& config) {
+  FeedForwardBlock block{.norm = layer.vector("post_attention_layernorm")};
+  const Reader reader = layer.under("mlp");
   if (config.experts.count > 0) {
-    layer.experts = read_experts(feed_forward, config.experts.count);
+    block.experts = read_experts(reader, config.experts.count);
   } else {
-    layer.gate_up = feed_forward.projection({"gate_proj", "up_proj"});
-    layer.down = feed_forward.projection({"down_proj"});
+    block.gate_up = reader.projection({"gate_proj", "up_proj"});
+    block.down = reader.projection({"down_proj"});
   }
-  return layer;
+  return block;
+}
+
+Reader trunk_layer(WeightStore& store, const ModelFiles& files, int layer) {
+  return {store, *files.trunk, "layers." + std::to_string(layer) + "."};
 }
 
 class WeightCounter final : public WeightStore {
@@ -111,6 +120,8 @@ class WeightCounter final : public WeightStore {
     cost_.bytes += round_up(values.size_bytes(), allocation_alignment);
     return nullptr;
   }
+
+  bool reads_bytes() const override { return false; }
 
   WeightCost take() { return std::exchange(cost_, {}); }
 
@@ -141,9 +152,13 @@ const float* DeviceWeights::add(std::span<const float> values) {
   return reinterpret_cast<const float*>(memory);
 }
 
-Layer load_layer(WeightStore& store, const ModelFiles& files, int index) {
+MixerBlock load_mixer(WeightStore& store, const ModelFiles& files, int layer) {
   const ModelConfig& config = files.trunk->config();
-  return read_layer(Reader(store, *files.trunk, "layers." + std::to_string(index) + "."), config, config.layers[index]);
+  return read_mixer(trunk_layer(store, files, layer), config, config.layers[layer]);
+}
+
+FeedForwardBlock load_feed_forward(WeightStore& store, const ModelFiles& files, int layer) {
+  return read_feed_forward(trunk_layer(store, files, layer), files.trunk->config());
 }
 
 Head load_head(WeightStore& store, const ModelFiles& files) {
@@ -152,11 +167,16 @@ Head load_head(WeightStore& store, const ModelFiles& files) {
 }
 
 DraftHead load_draft_head(WeightStore& store, const ModelFiles& files) {
-  const Reader reader(store, *files.draft, "mtp.");
+  const ModelConfig& config = files.trunk->config();
+  LowBitStore low_bit_store(store);
+  const Matrix typical =
+      files.trunk->matrix(config.experts.count > 0 ? "layers.0.mlp.experts.0.up_proj" : "layers.0.mlp.up_proj");
+  const Reader reader(has_many_bits(typical) ? store : low_bit_store, *files.draft, "mtp.");
   return {.embedding_norm = reader.vector("pre_fc_norm_embedding"),
           .state_norm = reader.vector("pre_fc_norm_hidden"),
           .join = reader.projection({"fc"}),
-          .layer = read_layer(reader.under("layers.0"), files.trunk->config(), Mixer::attention),
+          .mixer = read_mixer(reader.under("layers.0"), config, Mixer::attention),
+          .feed_forward = read_feed_forward(reader.under("layers.0"), config),
           .norm = reader.vector("norm")};
 }
 
@@ -167,19 +187,15 @@ WeightCost& WeightCost::operator+=(const WeightCost& other) {
   return *this;
 }
 
-WeightCost ModelCost::of_layers(int first, int count) const {
-  WeightCost sum;
-  for (const WeightCost& layer : std::span(layers).subspan(first, count)) sum += layer;
-  return sum;
-}
-
 ModelCost measure_weights(const ModelFiles& files, DeviceKind kind) {
   const ModelConfig& config = files.trunk->config();
   WeightCounter counter(kind, config.experts.chosen);
   ModelCost cost;
   for (int index = 0; index < std::ssize(config.layers); ++index) {
-    load_layer(counter, files, index);
-    cost.layers.push_back(counter.take());
+    load_mixer(counter, files, index);
+    cost.mixers.push_back(counter.take());
+    load_feed_forward(counter, files, index);
+    cost.feed_forwards.push_back(counter.take());
   }
   load_head(counter, files);
   cost.head = counter.take();

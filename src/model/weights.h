@@ -17,6 +17,8 @@ class WeightStore {
   virtual const Projection* add(std::span<const Matrix> matrices) = 0;
   virtual const Experts* add(const ExpertMatrices& matrices) = 0;
   virtual const float* add(std::span<const float> values) = 0;
+  // Whether it needs the matrices' bytes, or only their types and sizes.
+  virtual bool reads_bytes() const = 0;
 };
 
 // Loads weights onto a back end, and owns them.
@@ -26,6 +28,7 @@ class DeviceWeights final : public WeightStore {
   const Projection* add(std::span<const Matrix> matrices) override;
   const Experts* add(const ExpertMatrices& matrices) override;
   const float* add(std::span<const float> values) override;
+  bool reads_bytes() const override { return true; }
 
  private:
   Backend& backend_;
@@ -33,16 +36,18 @@ class DeviceWeights final : public WeightStore {
   std::vector<std::unique_ptr<Experts>> experts_;
 };
 
-// Of `attention` and `delta`, `mixer` says which is set. Their caches and states are the stage's to fill in.
-struct Layer {
-  Mixer mixer = Mixer::attention;
-  const float* mixer_norm = nullptr;
-  const Projection* mixer_input = nullptr;
-  const Projection* mixer_output = nullptr;
+// Of `attention` and `delta`, `kind` says which is set. Their caches and states are the stage's to fill in.
+struct MixerBlock {
+  Mixer kind = Mixer::attention;
+  const float* norm = nullptr;
+  const Projection* input = nullptr;
+  const Projection* output = nullptr;
   AttentionLayer attention;
   DeltaLayer delta;
+};
 
-  const float* feed_forward_norm = nullptr;
+struct FeedForwardBlock {
+  const float* norm = nullptr;
   const Projection* gate_up = nullptr;
   const Projection* down = nullptr;
   const Experts* experts = nullptr;  // In place of the last two.
@@ -57,11 +62,13 @@ struct DraftHead {
   const float* embedding_norm = nullptr;
   const float* state_norm = nullptr;
   const Projection* join = nullptr;
-  Layer layer;
+  MixerBlock mixer;
+  FeedForwardBlock feed_forward;
   const float* norm = nullptr;
 };
 
-Layer load_layer(WeightStore& store, const ModelFiles& files, int index);
+MixerBlock load_mixer(WeightStore& store, const ModelFiles& files, int layer);
+FeedForwardBlock load_feed_forward(WeightStore& store, const ModelFiles& files, int layer);
 Head load_head(WeightStore& store, const ModelFiles& files);
 DraftHead load_draft_head(WeightStore& store, const ModelFiles& files);
 
@@ -74,11 +81,9 @@ struct WeightCost {
 };
 
 struct ModelCost {
-  std::vector<WeightCost> layers;
+  std::vector<WeightCost> mixers, feed_forwards;  // By layer.
   WeightCost head;
   WeightCost draft;
-
-  WeightCost of_layers(int first, int count) const;
 };
 
 ModelCost measure_weights(const ModelFiles& files, DeviceKind kind);

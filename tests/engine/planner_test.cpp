@@ -25,7 +25,7 @@ Plan plan_for(const std::string& model, const std::string& devices, EngineOption
   for (const StagePlan& stage : plan.stages) {
     EXPECT_LE(stage.total_bytes(), stage.device.memory_bytes);
     EXPECT_EQ(stage.first_layer, layers);
-    layers += stage.layer_count;
+    layers += stage.experts_only ? 0 : stage.layer_count;
   }
   EXPECT_EQ(layers, files.trunk->config().layers.size());
   EXPECT_GT(plan.page_count * page_tokens, plan.context);
@@ -79,6 +79,18 @@ TEST(Planner, OffloadsOnlyWhatItMust) {
   ASSERT_EQ(plan.stages.size(), 2U);
   EXPECT_EQ(plan.stages[0].device.kind, DeviceKind::cpu);
   EXPECT_GT(plan.stages[1].total_bytes(), 0.95 * plan.stages[1].device.memory_bytes);
+}
+
+TEST(Planner, OffloadsExpertsBeforeLayers) {
+  const Plan plan = plan_for("35b-a3b:q4_k_m", "rtx3080=10G,cpu");
+  ASSERT_EQ(plan.stages.size(), 2U);
+  EXPECT_TRUE(plan.stages[0].experts_only);
+  EXPECT_GT(plan.stages[1].total_bytes(), 9.5 * gibibyte);
+  EXPECT_GT(plan.decode_tokens_per_second,
+            1.3 * plan_for("35b-a3b:q4_k_m", "rtx3080=10G,cpu", {.cpu_expert_layers = 0}).decode_tokens_per_second);
+  EXPECT_EQ(
+      plan_for("35b-a3b:q4_k_m", "rtx3060", {.gpu_layers = 99, .cpu_expert_layers = 999}).stages.at(0).layer_count, 40);
+  EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060", {.cpu_expert_layers = 5}).stages.size(), 1U);
 }
 
 TEST(Planner, ObeysSharesAndGpuLayers) {

@@ -54,6 +54,10 @@ TEST_P(RequestTest, GivesTheRecordedChatsWhenQuantizedAndSplit) {
   options.devices.push_back({.kind = kind()});
   check_chats("dense-exl3-4.0-mul1", "dense-chats.jsonl", 4, options);
   options.devices.back().kind = DeviceKind::cpu;
+  options.layer_shares = {1, 1};
+  check_chats("moe-exl3-4.0-mul1", "moe-chats.jsonl", 4, options);
+  options.layer_shares.clear();
+  options.cpu_expert_layers = 3;
   check_chats("moe-exl3-4.0-mul1", "moe-chats.jsonl", 4, options);
 }
 

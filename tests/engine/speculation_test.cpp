@@ -133,6 +133,10 @@ TEST_P(SpeculationTest, NorInAMixtureOfExperts) {
   SKIP_UNLESS_PRESENT(shared_path("fixtures/gguf/moe-IQ4_XS.gguf"));
   check_same_output(small_options(kind()), shared_path("fixtures/gguf/moe-IQ4_XS.gguf"), 200, 12,
                     {Speculation::automatic});
+  EngineOptions offloaded = small_options(kind());
+  offloaded.devices.push_back({.kind = DeviceKind::cpu});
+  offloaded.cpu_expert_layers = 4;
+  check_same_output(offloaded, shared_path("fixtures/gguf/moe-IQ4_XS.gguf"), 300, 8, {Speculation::automatic});
 }
 
 // A fault in the MTP layer's inputs or cache would only lower acceptance.
@@ -187,7 +191,7 @@ TEST(CostCurve, LearnsTheShapeThroughAChangingLevel) {
   const auto truth = [](int rows) { return rows <= 8 ? 1.0 : 1.6 + 0.05 * (rows - 9); };
   for (int step = 0; step < 3000; ++step) {
     const int rows = 1 + static_cast<int>(random_bits(1, step) % 16);
-    const double spike = step % 97 == 0 ? 20 : 1;
+    const double spike = random_bits(2, step) % 5 == 0 ? 4 : 1;
     curve.record_verification(rows, 1, 0.002 * (1 + step / 1500.0) * truth(rows) * spike);
   }
   for (const int rows : {4, 8, 9, 16}) EXPECT_NEAR(curve.verification(rows), truth(rows), 0.1 * truth(rows)) << rows;

@@ -37,12 +37,13 @@ void expect_close(const std::string& label, std::span<const float> expected, std
 
 class ModelTest : public BackendTest {
  protected:
-  static void check_fixture(const std::string& name, double bound, std::vector<DeviceKind> devices = {kind()}) {
+  static void check_fixture(const std::string& name, double bound,
+                            const ProbeOptions& options = {.devices = {kind()}}) {
     SKIP_UNLESS_PRESENT(fixture(name));
     const std::string stem = name.ends_with(".gguf") ? std::filesystem::path(name).stem().string() : name;
     const std::vector<float> expected = expected_floats(stem, "logits");
     const std::vector<Token> tokens = passage_tokens();
-    Probe probe(fixture(name), {.devices = std::move(devices)});
+    Probe probe(fixture(name), options);
     EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
     expect_close(stem + "-prefill", expected, probe.by_prefill(tokens, 300), probe.width(), bound);
     expect_close(stem + "-steps", expected, probe.by_steps(tokens, 1), probe.width(), bound);
@@ -86,9 +87,28 @@ TEST_P(ModelTest, MixtureExl3) { check_fixture("moe-exl3-4.0-mul1", quantized_bo
 TEST_P(ModelTest, MixtureGguf) { check_fixture("gguf/moe-IQ4_XS.gguf", quantized_bound); }
 
 TEST_P(ModelTest, SplitOverDevices) {
-  check_fixture("dense-exl3-4.0-mul1", quantized_bound, {kind(), kind(), kind()});
-  check_fixture("moe-exl3-4.0-mul1", quantized_bound, {kind(), DeviceKind::cpu});
-  check_fixture("gguf/dense-Q4_K_M.gguf", quantized_bound, {DeviceKind::cpu, kind()});
+  check_fixture("dense-exl3-4.0-mul1", quantized_bound, {.devices = {kind(), kind(), kind()}});
+  check_fixture("moe-exl3-4.0-mul1", quantized_bound, {.devices = {kind(), DeviceKind::cpu}});
+  check_fixture("gguf/dense-Q4_K_M.gguf", quantized_bound, {.devices = {DeviceKind::cpu, kind()}});
+}
+
+TEST_P(ModelTest, ExpertsOnTheCpu) {
+  check_fixture("moe-exl3-4.0-mul1", quantized_bound, {.devices = {kind()}, .offloaded_layers = 2});
+  check_fixture("gguf/moe-IQ4_XS.gguf", quantized_bound, {.devices = {kind(), kind()}, .offloaded_layers = 4});
+}
+
+// Rounding the head must cost about what 4 bits cost the trunk, and save memory.
+TEST_P(ModelTest, AQuantizedTrunkRoundsItsDraftHead) {
+  for (const auto& [trunk, lender] :
+       {std::pair("gguf/dense-Q4_K_M.gguf", "dense-bf16"), {"gguf/moe-IQ4_XS.gguf", "moe-bf16"}}) {
+    SKIP_UNLESS_PRESENT(fixture(trunk));
+    Probe probe(fixture(trunk), {.devices = {kind()}, .draft_location = fixture(lender)});
+    EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
+    expect_close(lender, expected_floats(lender, "mtp_logits"), probe.by_draft_head(passage_tokens()), probe.width(),
+                 0.05);
+    EXPECT_LT(measure_weights(open_model_files(fixture(trunk), fixture(lender)), kind()).draft.bytes,
+              measure_weights(open_model_files(fixture(lender)), kind()).draft.bytes / 2);
+  }
 }
 
 TEST_P(ModelTest, PrefillInUnevenChunks) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -22,6 +23,23 @@ struct Evidence {
 
   // The chance of acceptance, before anything has been counted.
   float guess() const;
+};
+
+// The share of about the last `memory` trials that were hits. A guess stands in for the first few.
+class RunningRate {
+ public:
+  RunningRate(float guess, float memory) : rate_(guess), memory_(memory) {}
+
+  float rate() const { return rate_; }
+  void record(bool hit) {
+    trials_ = std::min(trials_ + 1, memory_);
+    rate_ += ((hit ? 1.0F : 0.0F) - rate_) / trials_;
+  }
+
+ private:
+  float rate_;
+  float memory_;
+  float trials_ = 3;
 };
 
 // Running rates of acceptance, given that the parent was accepted.

@@ -11,7 +11,11 @@ constexpr float level_rate = 0.3F;
 constexpr float least_shape_rate = 0.05F;
 // Row counts that are out of favour drift back to their hopeful guess, and so are tried again now and then.
 constexpr float forgetting_rate = 0.0005F;
-constexpr float greatest_error = 0.5F;  // Larger ones are mostly the machine's other work.
+// The machine's other work only ever adds time, so once something is known a slow step counts for little.
+constexpr float greatest_fall = 0.5F;
+constexpr float greatest_rise = 0.06F;
+constexpr float greatest_first_rise = 0.6F;
+constexpr int settling_steps = 3;
 
 // The knot at or above `rows`, and its weight against the one below.
 std::pair<size_t, float> locate(std::span<const int> knots, int rows) {
@@ -51,20 +55,22 @@ void CostCurve::record_verification(int rows, int runs, double seconds) {
   const auto [above, weight] = locate(knots, rows);
   const float error =
       static_cast<float>(std::log(seconds)) - level_ - std::lerp(shape_[above - 1], shape_[above], weight);
-  const float clipped = std::clamp(error, -2 * greatest_error, greatest_error);
-  if (runs != last_runs_) {
-    level_ += error;
-  } else if (rows == last_rows_) {
-    level_ += level_rate * clipped;
+  if (runs != last_runs_) steps_since_change_ = 0;
+  const float level_error = std::clamp(error, -greatest_fall, greatest_rise);
+  if (steps_since_change_ < settling_steps) {
+    level_ += steps_since_change_++ == 0 ? error : std::min(error, 0.0F);
+  } else if (rows == last_rows_ && observations_[weight > 0.5F ? above : above - 1] >= settling_steps) {
+    level_ += level_rate * level_error;
   } else {
     float explained = 0;
     for (const auto& [knot, part] : {std::pair(above - 1, 1 - weight), std::pair(above, weight)}) {
+      const float novelty = 1 / (1 + observations_[knot]);
+      const float rate = part * std::max(novelty, least_shape_rate);
+      shape_[knot] += rate * std::clamp(error, -greatest_fall, std::max(greatest_first_rise * novelty, greatest_rise));
       observations_[knot] += part;
-      const float rate = part * std::max(1 / (1 + observations_[knot]), least_shape_rate);
-      shape_[knot] += rate * clipped;
       explained += part * rate;
     }
-    level_ += level_rate * (1 - 2 * explained) * clipped;
+    level_ += level_rate * (1 - explained) * level_error;
   }
   for (size_t knot = 1; knot < knots.size(); ++knot) {
     shape_[knot] += forgetting_rate * std::min(guessed_[knot] + shape_[0] - shape_[knot], 0.0F);
@@ -77,7 +83,8 @@ void CostCurve::record_verification(int rows, int runs, double seconds) {
 void CostCurve::record_draft(double seconds) {
   if (last_rows_ == 0) return;
   const float error = static_cast<float>(std::log(seconds / (unit_seconds() * draft_)));
-  draft_ *= std::exp(0.1F * std::clamp(error, -2 * greatest_error, greatest_error));
+  const float novelty = 1 / (1 + draft_observations_++ / 8);
+  draft_ *= std::exp(0.15F * std::clamp(error, -greatest_fall, std::max(greatest_first_rise * novelty, greatest_rise)));
 }
 
 }  // namespace pergola

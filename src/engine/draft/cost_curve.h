@@ -19,6 +19,8 @@ class CostCurve {
   float draft() const { return draft_; }
   double unit_seconds() const;
 
+  // Another context is coming, and with it another unit.
+  void expect_change() { steps_since_change_ = 0; }
   void record_verification(int rows, int runs, double seconds);
   void record_draft(double seconds);
 
@@ -34,6 +36,8 @@ class CostCurve {
   float level_ = 0;
   std::array<float, max_decode_rows + 1> costs_ = {};
   float draft_;
+  float draft_observations_ = 0;
+  int steps_since_change_ = 0;
   int last_rows_ = 0;
   int last_runs_ = 0;
   std::array<std::bitset<max_decode_rows + 1>, max_slots + 1> seen_;

@@ -14,7 +14,7 @@ constexpr int max_mtp_steps = max_tree_rows - 1;
 constexpr int expansions_per_step = 2;  // For each sequence.
 constexpr int second_echo_depth = 3;
 // While MTP does not pay it is still tried, for this share of the time, to notice when it would.
-constexpr float probing_share = 0.006F;
+constexpr float probing_share = 0.004F;
 
 CostCurve guess_costs(const Model& model, const Plan& plan) {
   const bool on_cpu =
@@ -42,13 +42,14 @@ int likeliest(DraftTree& tree, const Predicate& eligible) {
 Drafter::Drafter(Model& model, const Plan& plan, const EngineOptions& options, int token_count)
     : token_count_(token_count), costs_(guess_costs(model, plan)) {
   if (plan.mtp) mtp_.emplace(model, options.draft_vocabulary_groups);
-  offers_.reserve(size_t{2} * DraftTree::capacity * plan.slot_count);
+  offers_.reserve(size_t{4} * DraftTree::capacity * plan.slot_count);
   expansions_.reserve(max_decode_rows);
 }
 
 void Drafter::admit(Sequence& sequence) {
   constexpr int noted_tokens = 4096;
-  sequence.mtp_hit_rate = std::max(mtp_hit_rate_, 0.3F);
+  costs_.expect_change();
+  sequence.mtp_hits = RunningRate(std::max(mtp_hits_.rate(), 0.2F), 24);
   if (mtp_) mtp_->vocabulary().note(sequence.text.tokens().last(std::min(sequence.text.size(), noted_tokens)));
 }
 
@@ -81,7 +82,7 @@ bool Drafter::can_expand(const RoundEntry& entry, int node) const {
 }
 
 // Leaves the offers in falling order of probability, within each sequence's limit.
-void Drafter::gather_offers(bool with_steps) {
+void Drafter::gather_offers(int steps) {
   offers_.clear();
   for (int index = 0; index < std::ssize(entries_); ++index) {
     const RoundEntry& entry = entries_[index];
@@ -90,10 +91,13 @@ void Drafter::gather_offers(bool with_steps) {
     for (int node = 0; node < tree.size(); ++node) {
       const float probability = tree[node].probability;
       if (probability < least_probability) continue;
-      if (node > 0) offers_.push_back({probability, index, node, false});
-      if (!with_steps || !can_expand(entry, node)) continue;
-      const float promise = probability * tree[node].unclaimed * entry.sequence->mtp_hit_rate;
-      if (promise >= least_probability) offers_.push_back({promise, index, node, true});
+      if (node > 0) offers_.push_back({probability, index, node, 0});
+      if (steps == 0 || !can_expand(entry, node)) continue;
+      float promise = probability * tree[node].unclaimed;
+      for (int step = 1; step <= steps; ++step) {
+        promise *= std::min(entry.sequence->mtp_hits.rate(), 0.99F);
+        if (promise >= least_probability) offers_.push_back({promise, index, node, step});
+      }
     }
   }
   std::ranges::sort(offers_, std::greater(), &Offer::probability);
@@ -143,17 +147,20 @@ void Drafter::plan_fixed_expansions(const RoundEntry& entry, int step) {
   }
 }
 
-// Another step is worth it if the round would be faster with the children that it may be expected to give.
+// Another step is worth it if the round would be faster with the nodes that it may be expected to give. Cost rises in
+// jumps, which it may take the nodes of several steps to pay for.
 void Drafter::plan_expansions(int step, float spent) {
   expansions_.clear();
-  gather_offers(false);
+  gather_offers(0);
   const float rate_now = best_choice(spent).rate;
-  gather_offers(true);
-  const Choice hoped = best_choice(spent + costs_.draft());
-  if (hoped.rate > rate_now) {
+  for (int steps = 1; steps <= (entries_.size() > 1 ? 3 : 1); ++steps) {
+    gather_offers(steps);
+    const Choice hoped = best_choice(spent + static_cast<float>(steps) * costs_.draft());
+    if (hoped.rate <= rate_now) continue;
     for (const Offer& offer : std::span(offers_).first(hoped.count)) {
-      if (offer.needs_step) add_expansion(entries_[offer.entry], offer.node);
+      if (offer.steps == 1) add_expansion(entries_[offer.entry], offer.node);
     }
+    break;
   }
 
   const auto is_due = [&](const RoundEntry& entry) {
@@ -227,7 +234,7 @@ void Drafter::draft(std::span<const RoundEntry> entries, bool quiet) {
     if (fixed_drafts(entry))
       base_rows_ += choose_fixed(entry, std::min(entry.draft_limit, max_decode_rows - base_rows_));
   }
-  gather_offers(false);
+  gather_offers(0);
   for (const Offer& offer : std::span(offers_).first(best_choice(spent).count)) {
     entries[offer.entry].sequence->tree[offer.node].chosen = true;
   }
@@ -245,9 +252,9 @@ void Drafter::learn(Sequence& sequence, std::span<const Token> truth) {
     }
     const int child = tree.find_child(parent, token);
     if (tree[parent].expanded) {
-      const float hit = child >= 0 && child == tree[parent].mtp_favourite ? 1 : 0;
-      sequence.mtp_hit_rate += (hit - sequence.mtp_hit_rate) / 16;
-      mtp_hit_rate_ += (hit - mtp_hit_rate_) / 128;
+      const bool hit = child >= 0 && child == tree[parent].mtp_favourite;
+      sequence.mtp_hits.record(hit);
+      mtp_hits_.record(hit);
     }
     if (child < 0) break;
     parent = child;

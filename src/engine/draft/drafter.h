@@ -35,12 +35,12 @@ class Drafter {
   void learn(Sequence& sequence, std::span<const Token> truth);
 
  private:
-  // A node that could be verified, or the child that an MTP step could give it.
+  // A node that could be verified, or a descendant that MTP steps could give it.
   struct Offer {
     float probability = 0;
     int entry = 0;
     int node = 0;
-    bool needs_step = false;
+    int steps = 0;
   };
   struct Choice {
     int count = 0;  // Of the first offers.
@@ -49,7 +49,7 @@ class Drafter {
 
   void add_echoes(const RoundEntry& entry) const;
   bool can_expand(const RoundEntry& entry, int node) const;
-  void gather_offers(bool with_steps);
+  void gather_offers(int steps);
   Choice best_choice(float spent) const;
   void plan_expansions(int step, float spent);
   void plan_fixed_expansions(const RoundEntry& entry, int step);
@@ -60,7 +60,7 @@ class Drafter {
   std::optional<MtpDrafter> mtp_;
   CostCurve costs_;
   Acceptance acceptance_{512};
-  float mtp_hit_rate_ = 0.7F;
+  RunningRate mtp_hits_{0.7F, 128};
 
   // Of this round.
   std::span<const RoundEntry> entries_;

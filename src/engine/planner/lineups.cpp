@@ -38,7 +38,8 @@ Lineup shared_lineup(const std::vector<DeviceProfile>& devices, const std::vecto
 }
 
 // The CPU takes the first layers, so that the head and the drafts stay on a GPU.
-Lineup after_cpu(const DeviceProfile& cpu, int cpu_layers, Lineup lineup) {
+Lineup after_cpu(const DeviceProfile& cpu, int cpu_layers, Lineup lineup, bool only_experts = false) {
+  lineup.offloads_experts = only_experts;
   lineup.devices.insert(lineup.devices.begin(), cpu);
   lineup.layer_counts.insert(lineup.layer_counts.begin(), cpu_layers);
   return lineup;
@@ -58,32 +59,46 @@ std::vector<Lineup> gpu_lineups(std::vector<DeviceProfile> gpus, bool single) {
 }  // namespace
 
 std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, const EngineOptions& options,
-                                     int layer_count) {
+                                     const ModelConfig& config) {
+  const int layer_count = static_cast<int>(config.layers.size());
+  const bool has_experts = config.experts.count > 0;
+  const int expert_layers = has_experts ? std::clamp(options.cpu_expert_layers.value_or(0), 0, layer_count) : 0;
+  const int cpu_layers = options.gpu_layers >= 0 ? std::max(layer_count - *options.gpu_layers, 0) : 0;
+  const bool has_shares = !options.layer_shares.empty();
+  const auto cpu = std::ranges::find_if_not(devices, is_gpu);
   std::vector<DeviceProfile> gpus;
   std::ranges::copy_if(devices, std::back_inserter(gpus), is_gpu);
-  const auto cpu = std::ranges::find_if_not(devices, is_gpu);
-  const int cpu_layers = options.gpu_layers >= 0 && !gpus.empty() ? std::max(layer_count - *options.gpu_layers, 0) : 0;
-  const bool has_shares = !options.layer_shares.empty();
-  if (cpu_layers > 0 && cpu == devices.end())
-    fail("-ngl {} leaves layers for the CPU, which --devices omits", *options.gpu_layers);
+
+  if (has_shares && !options.devices.empty() && options.layer_shares.size() == devices.size() && cpu_layers == 0 &&
+      expert_layers == 0) {
+    return {shared_lineup(devices, options.layer_shares, layer_count)};
+  }
+  if (gpus.empty()) {
+    if (std::ssize(devices) > layer_count)
+      fail("{} devices are more than the model's {} layers", devices.size(), layer_count);
+    if (expert_layers == 0 || devices.size() == 1) return {free_lineup(devices)};
+    return {after_cpu(*cpu, expert_layers, free_lineup({devices.begin() + 1, devices.end()}), true)};
+  }
+  if (cpu_layers == layer_count) return {free_lineup({*cpu})};
+  if (cpu_layers > 0 && expert_layers > 0)
+    fail("-ngl {} and -ncmoe both put layers on the CPU: give one of them", *options.gpu_layers);
 
   // Cards that are only planned for stand for a machine, in which the planner has its usual choice.
   const bool is_named = !options.devices.empty() && std::ranges::all_of(devices, &DeviceProfile::present);
-  if (is_named && cpu_layers == 0 && !options.single_gpu) {
-    if (has_shares) return {shared_lineup(devices, options.layer_shares, layer_count)};
-    if (std::ssize(devices) > layer_count)
-      fail("{} devices are more than the model's {} layers", devices.size(), layer_count);
-    return {free_lineup(devices)};
-  }
-  if (gpus.empty() || cpu_layers == layer_count) return {free_lineup({*cpu})};
-
   std::vector<Lineup> lineups = has_shares
                                     ? std::vector{shared_lineup(gpus, options.layer_shares, layer_count - cpu_layers)}
-                                    : gpu_lineups(gpus, options.single_gpu);
-  if (cpu_layers > 0) {
-    for (Lineup& lineup : lineups) lineup = after_cpu(*cpu, cpu_layers, lineup);
-  } else if (cpu != devices.end() && !(options.gpu_layers >= 0) && !has_shares) {
-    lineups.push_back(after_cpu(*cpu, 0, options.single_gpu ? lineups.front() : lineups.back()));
+                                : is_named && !options.single_gpu ? std::vector{free_lineup(gpus)}
+                                                                  : gpu_lineups(gpus, options.single_gpu);
+  if (cpu_layers > 0 || expert_layers > 0) {
+    for (Lineup& lineup : lineups) lineup = after_cpu(*cpu, cpu_layers + expert_layers, lineup, expert_layers > 0);
+    return lineups;
+  }
+  if (cpu == devices.end()) return lineups;
+  const Lineup widest = options.single_gpu ? lineups.front() : lineups.back();
+  // Experts are most of a mixture's bytes, and the least read.
+  if (has_experts && !options.cpu_expert_layers) lineups.push_back(after_cpu(*cpu, 0, widest, true));
+  if (!options.gpu_layers && !has_shares) {
+    lineups.push_back(after_cpu(*cpu, 0, widest));
     lineups.push_back(free_lineup({*cpu}));
   }
   return lineups;

@@ -8,6 +8,6 @@ namespace pergola {
 
 // The ways to use `devices` that the options allow, the fastest first.
 std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, const EngineOptions& options,
-                                     int layer_count);
+                                     const ModelConfig& config);
 
 }  // namespace pergola

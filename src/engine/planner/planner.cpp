@@ -38,6 +38,8 @@ constexpr auto comforts = std::to_array<Comfort>({{&PoolShape::prefill_rows, 512
 bool is_cpu(const DeviceProfile& device) { return device.kind == DeviceKind::cpu; }
 bool uses_cpu(const Lineup& lineup) { return std::ranges::any_of(lineup.devices, is_cpu); }
 
+bool is_mixed(const Lineup& lineup) { return uses_cpu(lineup) && !std::ranges::all_of(lineup.devices, is_cpu); }
+
 // One page more lets a request copy the page that it resumes in.
 PoolShape with_context(PoolShape pools, int context) {
   pools.context = context;
@@ -65,7 +67,7 @@ class Planner {
       : files_(files),
         options_(options),
         splitter_(files),
-        lineups_(possible_lineups(devices, options, splitter_.layer_count())) {
+        lineups_(possible_lineups(devices, options, splitter_.config())) {
     const bool wants_mtp = options.speculation == Speculation::automatic || options.speculation == Speculation::mtp;
     lean_ = {.slot_count = std::max(options.slot_count, 1),
              .prefill_rows = options.prefill_rows > 0 ? options.prefill_rows : 256,
@@ -109,6 +111,7 @@ class Planner {
   int default_context_limit(const Lineup& lineup) const {
     const auto [slowest, fastest] = std::ranges::minmax_element(lineup.devices, {}, &DeviceProfile::bytes_per_second);
     const bool even = slowest->bytes_per_second > 0.9 * fastest->bytes_per_second;
+    if (lineup.offloads_experts) return std::min(max_context(), long_context);
     if (uses_cpu(lineup)) return std::min(max_context(), even ? 2 * agent_context : agent_context);
     return even ? max_context() : std::min(max_context(), long_context);
   }
@@ -173,11 +176,13 @@ class Planner {
 
   PoolShape add_comforts(const Lineup& lineup, PoolShape pools) {
     // Other streams stand still during a chunk, so it should take no more than a second.
-    const double rows_per_second = assemble(lineup, pools).prefill_tokens_per_second;
+    const Plan lean = assemble(lineup, pools);
+    const double rows_per_second = lean.prefill_tokens_per_second;
     const bool is_recurrent = std::ranges::count(splitter_.config().layers, Mixer::delta) > 0;
     for (const auto& [field, value] : comforts) {
       PoolShape next = pools;
       next.*field = value;
+      const bool is_second_slot = field == &PoolShape::slot_count && value == 2;
       if (field == &PoolShape::prefill_rows) {
         const bool on_cpu_alone = std::ranges::all_of(lineup.devices, is_cpu);
         const bool too_long =
@@ -187,10 +192,12 @@ class Planner {
         if (field == &PoolShape::slot_count ? options_.slot_count > 0 : !is_recurrent) continue;
         // A small context is asked for to save memory, which states should not then take.
         const StagePlan whole = splitter_.stage(lineup.devices.back(), {0, splitter_.layer_count()}, next);
-        const bool is_second_slot = field == &PoolShape::slot_count && value == 2;
         if (!is_second_slot && whole.state_bytes > std::max(whole.cache_bytes, size_t{256} << 20)) continue;
       }
-      if (fits(lineup, next)) pools = next;
+      if (!fits(lineup, next)) continue;
+      // The memory may come from moving layers to a slower device.
+      if (is_second_slot || assemble(lineup, next).decode_tokens_per_second > 0.99 * lean.decode_tokens_per_second)
+        pools = next;
     }
     return pools;
   }
@@ -205,16 +212,17 @@ class Planner {
               .kv_format = pools.kv_format,
               .mtp = pools.mtp,
               .lookup = options_.speculation == Speculation::automatic || options_.speculation == Speculation::lookup};
+    const PoolShape planned = pool_shape(plan);
     size_t host_bytes = lineup.devices.front().host_bytes;
     double decode_seconds = 0;
     double prefill_seconds = 0;
     for (const StagePlan& stage : plan.stages) {
       if (is_cpu(stage.device)) host_bytes -= std::min(host_bytes, stage.reserved_bytes());
-      plan.decode_bytes += splitter_.decode_bytes(stage);
-      plan.prefill_flops_per_token += splitter_.prefill_flops(stage);
-      decode_seconds += splitter_.decode_seconds(stage);
+      plan.decode_bytes += splitter_.decode_bytes(stage, planned);
+      plan.prefill_flops_per_token += splitter_.prefill_flops(stage, planned);
+      decode_seconds += splitter_.decode_seconds(stage, planned);
       // Stages work on successive chunks at once.
-      prefill_seconds = std::max(prefill_seconds, splitter_.prefill_flops(stage) / stage.device.prefill_flops);
+      prefill_seconds = std::max(prefill_seconds, splitter_.prefill_flops(stage, planned) / stage.device.prefill_flops);
     }
     plan.decode_tokens_per_second = 1 / decode_seconds;
     // Each expert gets few rows, on which tensor cores are less busy.
@@ -225,11 +233,12 @@ class Planner {
 
   void explain(Plan& plan, const Lineup& lineup) {
     const auto note = [&plan](std::string text) { plan.notes.push_back(std::move(text)); };
-    const bool is_mixed = uses_cpu(lineup) && !std::ranges::all_of(lineup.devices, is_cpu);
     if (&lineup != &lineups_.front() && uses_cpu(lineup)) {
       note(fmt::format(
           "The GPUs are too small, so {} on the CPU. A file with fewer bits, or a smaller -c, may be much faster.",
-          is_mixed ? fmt::format("{} layers run", plan.stages.front().layer_count) : "the model runs"));
+          is_mixed(lineup) ? fmt::format("{} layers{} run", plan.stages.front().layer_count,
+                                         lineup.offloads_experts ? "' experts" : "")
+                           : "the model runs"));
     } else if (&lineup != &lineups_.front() && lineup.devices.size() > 1) {
       note("No single GPU holds the model and its context, so the faster ones take as many layers as they can.");
     } else if (lineup.devices.size() == 1 && lineups_.size() > 1 && !uses_cpu(lineups_[1])) {

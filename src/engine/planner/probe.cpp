@@ -87,10 +87,7 @@ std::vector<DeviceProfile> probe_devices(const EngineOptions& options) {
   const std::vector<GpuInfo> gpus = needs_gpus ? list_gpus() : std::vector<GpuInfo>();
 
   std::vector<DeviceProfile> profiles;
-  if (options.devices.empty()) {
-    for (const GpuInfo& gpu : gpus) profiles.push_back(gpu_profile(gpu));
-    profiles.push_back(cpu_profile(options, host_bytes));
-  }
+  if (options.devices.empty()) std::ranges::transform(gpus, std::back_inserter(profiles), gpu_profile);
   for (const DeviceChoice& choice : options.devices) {
     if (!choice.card.empty()) {
       DeviceProfile& profile =
@@ -106,6 +103,10 @@ std::vector<DeviceProfile> probe_devices(const EngineOptions& options) {
     DeviceProfile& profile =
         profiles.emplace_back(is_real_gpu(choice) ? gpu_profile(*gpu) : cpu_profile(options, host_bytes));
     profile.memory_bytes = share_of_memory(profile, choice, options.devices);
+  }
+  const bool implies_cpu = options.devices.empty() || options.gpu_layers || options.cpu_expert_layers;
+  if (implies_cpu && std::ranges::count(profiles, DeviceKind::cpu, &DeviceProfile::kind) == 0) {
+    profiles.push_back(cpu_profile(options, host_bytes));
   }
   for (DeviceProfile& profile : profiles) profile.host_bytes = host_bytes;
   return profiles;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 
 namespace pergola {
 namespace {
@@ -24,28 +25,51 @@ const ModelCost& Splitter::cost(DeviceKind kind) {
 
 StagePlan Splitter::stage(const DeviceProfile& device, LayerRange layers, const PoolShape& pools) {
   const StageBytes bytes = stage_bytes(config_, cost(device.kind), device.kind, layers, pools);
-  return {device, layers.first, layers.count, bytes.weights, bytes.drafts, bytes.cache, bytes.states, bytes.scratch};
+  return {device,      layers.first, layers.count,  bytes.weights,      bytes.drafts,
+          bytes.cache, bytes.states, bytes.scratch, layers.experts_only};
 }
 
-size_t Splitter::decode_bytes(const StagePlan& stage) {
+size_t Splitter::decode_bytes(const StagePlan& stage, const PoolShape& pools) {
   const ModelCost& model = cost(stage.device.kind);
-  const StageLayout layout(config_, {stage.first_layer, stage.layer_count}, {});
+  const StageLayout layout(config_, stage.layers(), pools);
   // The recurrent state is read and written.
-  return model.of_layers(stage.first_layer, stage.layer_count).read_bytes +
-         (layout.has_head ? model.head.read_bytes : 0) + 2 * layout.state_bytes();
+  return layer_cost(model, stage.layers(), pools).read_bytes + (layout.has_head ? model.head.read_bytes : 0) +
+         2 * layout.state_bytes();
 }
 
-double Splitter::decode_seconds(const StagePlan& stage) {
+double Splitter::decode_seconds(const StagePlan& stage, const PoolShape& pools) {
   const double layer_seconds = config_.experts.count > 0 ? mixture_layer_seconds : dense_layer_seconds;
-  return static_cast<double>(decode_bytes(stage)) / (stage.device.bytes_per_second * streaming_share) +
-         stage.layer_count * layer_seconds + stage_seconds;
+  return static_cast<double>(decode_bytes(stage, pools)) / (stage.device.bytes_per_second * streaming_share) +
+         stage.layer_count * layer_seconds + stage_seconds * (stage.experts_only ? 2 * stage.layer_count : 1);
 }
 
-double Splitter::prefill_flops(const StagePlan& stage) {
-  return 2 * cost(stage.device.kind).of_layers(stage.first_layer, stage.layer_count).multiplications;
+double Splitter::prefill_flops(const StagePlan& stage, const PoolShape& pools) {
+  return 2 * layer_cost(cost(stage.device.kind), stage.layers(), pools).multiplications;
 }
 
-std::vector<StagePlan> Splitter::split(const Lineup& lineup, const PoolShape& pools) {
+std::vector<StagePlan> Splitter::split(const Lineup& lineup, PoolShape pools) {
+  pools.offloaded_layers = 0;
+  if (!lineup.offloads_experts) return split_layers(lineup.devices, lineup.layer_counts, pools);
+  const auto split_rest = [&](int offloaded) {
+    pools.offloaded_layers = offloaded;
+    return split_layers(std::span(lineup.devices).subspan(1), std::span(lineup.layer_counts).subspan(1), pools);
+  };
+  int offloaded = lineup.layer_counts.front();
+  if (offloaded == 0) {
+    const auto counts = std::views::iota(1, layer_count());
+    offloaded = 1 + static_cast<int>(
+                        std::ranges::partition_point(counts, [&](int count) { return split_rest(count).empty(); }) -
+                        counts.begin());
+  }
+  std::vector<StagePlan> stages = split_rest(offloaded);
+  const StagePlan experts = stage(lineup.devices.front(), {0, offloaded, true}, pools);
+  if (stages.empty() || experts.total_bytes() > experts.device.memory_bytes) return {};
+  stages.insert(stages.begin(), experts);
+  return stages;
+}
+
+std::vector<StagePlan> Splitter::split_layers(std::span<const DeviceProfile> devices, std::span<const int> layer_counts,
+                                              const PoolShape& pools) {
   struct Partial {
     double cost = std::numeric_limits<double>::infinity();
     std::vector<StagePlan> stages;
@@ -53,18 +77,18 @@ std::vector<StagePlan> Splitter::split(const Lineup& lineup, const PoolShape& po
   // The best way for the devices so far to hold each number of layers.
   std::vector<Partial> best(layer_count() + 1);
   best[0].cost = 0;
-  for (size_t index = 0; index < lineup.devices.size(); ++index) {
-    const DeviceProfile& device = lineup.devices[index];
-    const bool is_last = index + 1 == lineup.devices.size();
+  for (size_t index = 0; index < devices.size(); ++index) {
+    const DeviceProfile& device = devices[index];
+    const bool is_last = index + 1 == devices.size();
     std::vector<Partial> next(best.size());
     for (int first = 0; first < layer_count(); ++first) {
       if (index > 0 ? best[first].stages.empty() : first > 0) continue;
       for (int end = is_last ? layer_count() : first + 1; end <= layer_count() - (is_last ? 0 : 1); ++end) {
-        if (lineup.layer_counts[index] > 0 && end - first != lineup.layer_counts[index]) continue;
+        if (layer_counts[index] > 0 && end - first != layer_counts[index]) continue;
         const StagePlan added = stage(device, {first, end - first}, pools);
         if (added.total_bytes() > device.memory_bytes) break;
         const double total =
-            best[first].cost + decode_seconds(added) * (1 + unevenness_cost * added.layer_count / layer_count());
+            best[first].cost + decode_seconds(added, pools) * (1 + unevenness_cost * added.layer_count / layer_count());
         if (total >= next[end].cost) continue;
         next[end] = {total, best[first].stages};
         next[end].stages.push_back(added);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "engine/plan.h"
@@ -13,6 +14,7 @@ namespace pergola {
 struct Lineup {
   std::vector<DeviceProfile> devices;
   std::vector<int> layer_counts;  // For each device; 0 where the planner may choose.
+  bool offloads_experts = false;  // The first device has its layers' experts, and the others all the rest.
 };
 
 // Divides a model's layers among devices, and predicts their speed.
@@ -24,16 +26,18 @@ class Splitter {
   int layer_count() const { return static_cast<int>(config_.layers.size()); }
 
   // The fastest division in which every device has a layer and none is overfull; empty if there is none.
-  std::vector<StagePlan> split(const Lineup& lineup, const PoolShape& pools);
+  std::vector<StagePlan> split(const Lineup& lineup, PoolShape pools);
   StagePlan stage(const DeviceProfile& device, LayerRange layers, const PoolShape& pools);
 
   // For one token with a short context.
-  size_t decode_bytes(const StagePlan& stage);
-  double decode_seconds(const StagePlan& stage);
-  double prefill_flops(const StagePlan& stage);
+  size_t decode_bytes(const StagePlan& stage, const PoolShape& pools);
+  double decode_seconds(const StagePlan& stage, const PoolShape& pools);
+  double prefill_flops(const StagePlan& stage, const PoolShape& pools);
 
  private:
   const ModelCost& cost(DeviceKind kind);
+  std::vector<StagePlan> split_layers(std::span<const DeviceProfile> devices, std::span<const int> layer_counts,
+                                      const PoolShape& pools);
 
   const ModelFiles& files_;
   const ModelConfig& config_;

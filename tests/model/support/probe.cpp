@@ -14,12 +14,15 @@ std::vector<Placement> place(const ModelFiles& files, const ProbeOptions& option
   const auto boundary = [&](size_t index) {
     return static_cast<int>(config.layers.size() * index / options.devices.size());
   };
-  for (const DeviceKind kind : options.devices) {
-    const LayerRange layers{boundary(placements.size()), boundary(placements.size() + 1) - boundary(placements.size())};
+  const auto add = [&](DeviceKind kind, LayerRange layers) {
     placements.push_back(
         {.backend = {.kind = kind, .eight_bit_prefill = options.eight_bit_prefill},
          .layers = layers,
          .reserved_bytes = stage_bytes(config, measure_weights(files, kind), kind, layers, pools).total()});
+  };
+  if (pools.offloaded_layers > 0) add(DeviceKind::cpu, {0, pools.offloaded_layers, true});
+  for (size_t index = 0; index < options.devices.size(); ++index) {
+    add(options.devices[index], {boundary(index), boundary(index + 1) - boundary(index)});
   }
   return placements;
 }
@@ -50,7 +53,8 @@ Probe::Probe(const std::string& location, const ProbeOptions& options)
              .prefill_rows = options.context,
              .context = options.context,
              .kv_format = options.kv_format,
-             .mtp = files_.draft != nullptr},
+             .mtp = files_.draft != nullptr,
+             .offloaded_layers = options.offloaded_layers},
       placements_(place(files_, options, pools_)),
       model_(files_, placements_, pools_, files_.trunk->config().vocabulary_size),
       pages_(run_of(0, pools_.page_count)) {
