@@ -18,7 +18,7 @@ struct AttentionCall {
   std::byte* scratch = nullptr;  // attention_scratch_bytes, holding anything.
 };
 
-// Backend::attend and Backend::settle.
+// Backend::attend and Backend::settle. The queue must be fenced between them, as `attend` reads the cache early.
 void attend(const Queue& queue, const AttentionCall& call);
 void settle_pages(const Queue& queue, const StepView& step, const AttentionLayer& first, int layer_count);
 

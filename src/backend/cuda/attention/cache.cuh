@@ -127,22 +127,18 @@ __device__ __forceinline__ StoredOctet encode_octet(const float (&values)[8], in
   return octet;
 }
 
-// Gives each dimension of two tokens.
-__device__ __forceinline__ void decode_octets(const StoredOctet (&octets)[2], int bits, float2 (&values)[8]) {
-  uint32_t pairs[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) pairs[i] = octets[0].slots[i] | octets[1].slots[i] << 16;
-  if (bits != 16) {
-    uint32_t codes[8];
-    join_planes(bits, pairs, codes);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      pairs[i] =
-          decode_pair(codes[i], 0, __byte_perm(octets[0].scales, octets[1].scales, i < 4 ? 0x5410 : 0x7632), bits);
-    }
+// Gives its eight halves.
+__device__ __forceinline__ uint4 decode_octet(const StoredOctet& octet, int bits) {
+  if (bits == 16) {
+    const auto pair = [&](int i) { return octet.slots[i] | octet.slots[i + 1] << 16; };
+    return {pair(0), pair(2), pair(4), pair(6)};
   }
-#pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] = __half22float2(as_halves(pairs[i]));
+  uint32_t codes[8];
+  join_planes(bits, octet.slots, codes);
+  const auto pair = [&](int i) {
+    return decode_pair(codes[i] | codes[i + 1] << 16, 0, __byte_perm(octet.scales, 0, i < 4 ? 0x1010 : 0x3232), bits);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
 }
 
 // Where one octet lies. `index` counts the octets of all heads, and `pages` is the sequence's page table.

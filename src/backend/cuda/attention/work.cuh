@@ -15,6 +15,12 @@ inline constexpr int span_width = 256;
 // The running maximum before any key. It is finite so that differences from it are numbers.
 inline constexpr float lowest_score = -1e30F;
 
+// In a decode step a row's newest keys, which may be its ancestors in a tree, are always left to the merge.
+inline constexpr int recent_keys = max_tree_rows;
+
+// How many keys the splits cover for the token at `position`. All of them are committed.
+constexpr int older_keys(int position) { return position + 1 - recent_keys; }
+
 struct AttentionWork : AttentionCall {
   CacheSide key_cache, value_cache;
   int group = 0;                  // Query heads for each KV head.
@@ -22,6 +28,7 @@ struct AttentionWork : AttentionCall {
   int head_shift = 0;             // log2(head_size)
   int split_count = 1;
   __half* scaled_queries = nullptr;  // [row][head][dimension]
+  uint4* new_tokens = nullptr;       // A decode step's rows as the cache will give them back.
   __half* partials = nullptr;        // [row][head][split][octet][8], each already divided by its sum of weights.
   float* log_sums = nullptr;         // [row][head][split]: log2 of that sum.
 
@@ -42,13 +49,20 @@ struct AttentionWork : AttentionCall {
     return (static_cast<size_t>(vector) * split_count + split) << head_shift;
   }
 
+  constexpr uint4& new_octet(Side side, int row, int octet) const {
+    return new_tokens[(2 * row + static_cast<int>(side)) * (kv_width() / 8) + octet];
+  }
+
   // Where a group of the queries lies in their product. Its gates lie a head further on.
   constexpr int product_group(int query_group) const {
     return layer.config.gated ? query_group + (query_group & -(head_size() / group_size)) : query_group;
   }
 };
 
-void attend_decode(const Queue& queue, AttentionWork work);
+void prepare(const Queue& queue, const AttentionWork& work);
+// A decode step's other two stages. The first returns how many splits it made.
+int attend_splits(const Queue& queue, AttentionWork work);
+void merge_splits(const Queue& queue, const AttentionWork& work);
 void attend_prefill(const Queue& queue, AttentionWork work, const AttentionScratch& scratch);
 
 __device__ __forceinline__ const int32_t* pages_of(const StepView& step, int slot) {

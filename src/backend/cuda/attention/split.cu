@@ -2,23 +2,16 @@
 
 #include "backend/cuda/attention/work.cuh"
 
-// Attention for decode steps. Chunk c of the keys always belongs to split c % split_count, and a row's newest keys,
-// which may be its ancestors in a tree, are always left to the merge. So a row's arithmetic depends on its position
-// alone.
+// A decode step's attention to the older keys. Chunk c always belongs to split c % split_count, and masked keys change
+// no bit, so a row's arithmetic depends on its position alone.
 namespace pergola::cuda {
 namespace {
-
-constexpr int recent_keys = max_tree_rows;
-
-// How many keys the splits cover for the token at `position`. All of them are committed.
-constexpr int older_keys(int position) { return position + 1 - recent_keys; }
-
-// Splits --------------------------------------------------------------------------------------------------------------
 
 // Every key and value is unpacked once, whatever the number of queries: for the scores a warp takes one strip of one
 // half of every slab, and for the sums every strip of one half of one slab.
 constexpr int split_threads = 32 * 2 * strip_count;
-constexpr int resident_blocks = 2;  // On each multiprocessor. They fill its registers, so they spread evenly.
+// On each multiprocessor. They fill its registers, which makes them spread evenly.
+constexpr int resident_blocks = 2;
 constexpr int tile_queries = 8;
 constexpr int max_tiles = 6;
 // Sixteen lanes share a query's softmax.
@@ -97,7 +90,7 @@ struct ChunkStream {
   }
 };
 
-// Reads the warp's patches of a chunk, with code made for the cache's width.
+// Reads the warp's patches of a chunk, with code made for the cache's width. In the search for that, 9 stands for 16.
 template <Side side, int count, int low = 2, int high = 9>
 __device__ __forceinline__ void read_patches(const std::byte* chunk, int bits, Patch (&patches)[count]) {
   if constexpr (low < high) {
@@ -286,157 +279,9 @@ __global__ __launch_bounds__(split_threads,
   }
 }
 
-// Merge ---------------------------------------------------------------------------------------------------------------
-
-constexpr int gathering_warps = recent_keys / 2;
-constexpr int merge_threads = 32 * (gathering_warps + span_width / group_size);
-
-// What each gathering warp hands to the writing ones.
-struct Gathered {
-  float sums[gathering_warps][span_width];
-  float2 peak_and_weight[gathering_warps][span_width / slab_width];
-};
-
-// Where the key at `position` lies, as `row` sees the sequence.
-__device__ __forceinline__ int cached_token(const DeviceRow& row, int length, int position) {
-  if (position < length) return max(position, 0);
-  uint32_t ancestors = row.ancestors;
-  for (int depth = position - length; depth > 0; --depth) ancestors &= ancestors - 1;
-  return length + __ffs(ancestors) - 1;
-}
-
-// A warp takes two of the recent keys and its share of the splits, each of which counts as one more key. Lanes hold
-// octets.
-__device__ __forceinline__ void gather(const AttentionWork& work, Gathered& gathered) {
-  const DeviceRow row = work.step.rows[blockIdx.y];
-  const DeviceRun& run = work.step.runs[row.run];
-  const int32_t* pages = pages_of(work.step, run.slot);
-  const int lane = lane_index();
-  const int column = min(static_cast<int>(blockIdx.x) * span_width + lane * 8, work.query_width() - 8);
-  const int head = column >> work.head_shift;
-  const int dimension = column & (work.head_size() - 1);
-  const int vector = blockIdx.y * work.layer.config.head_count + head;
-  const int key_count = older_keys(run.length + row.depth);
-  const int split_count = min(divide_up(max(key_count, 0), chunk_tokens), work.split_count);
-  const int position = key_count + 2 * warp_index();
-  const auto place = [&](const CacheSide& cache, int i) {
-    return OctetPlace(cache, work.head_size(), pages, cached_token(row, run.length, position + i),
-                      ((head / work.group << work.head_shift) + dimension) / 8);
-  };
-  const OctetPlace places[] = {place(work.key_cache, 0), place(work.key_cache, 1), place(work.value_cache, 0),
-                               place(work.value_cache, 1)};
-  const __half* query = work.scaled_queries + (static_cast<size_t>(vector) << work.head_shift) +
-                        dimension / slab_width * slab_width + lane % 8;
-  const __half* partial = work.partials + work.partial_offset(vector, 0) + dimension;
-  const float* log_sums = work.log_sums + vector * work.split_count;
-  constexpr int batch = 3;
-  uint4 partials[batch];
-  float scores[batch];
-  const auto load_batch = [&](int first) {
-#pragma unroll
-    for (int i = 0; i < batch; ++i) {
-      const int split = first + i * gathering_warps;
-      partials[i] =
-          split < split_count ? *reinterpret_cast<const uint4*>(partial + (split << work.head_shift)) : uint4{};
-      scores[i] = split < split_count ? log_sums[split] : -INFINITY;
-    }
-  };
-
-  await_inputs();
-  load_batch(warp_index());
-  __half members[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) members[i] = query[i * 8];
-  const StoredOctet keys[] = {places[0].load(), places[1].load()};
-  const StoredOctet values[] = {places[2].load(), places[3].load()};
-
-  float2 pairs[8];
-  decode_octets(keys, work.key_cache.bits, pairs);
-  float2 score = {};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    score = {fmaf(__half2float(members[i]), pairs[i].x, score.x), fmaf(__half2float(members[i]), pairs[i].y, score.y)};
-  }
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float2 other = {__shfl_xor_sync(whole_warp, score.x, distance),
-                          __shfl_xor_sync(whole_warp, score.y, distance)};
-    if (distance * 8 < work.head_size()) score = {score.x + other.x, score.y + other.y};
-  }
-  score = {position >= 0 ? score.x : -INFINITY, position + 1 >= 0 ? score.y : -INFINITY};
-  float peak = fmaxf(fmaxf(score.x, score.y), lowest_score);
-  const float2 weights = {power_of_two(score.x - peak), power_of_two(score.y - peak)};
-  float weight = weights.x + weights.y;
-  decode_octets(values, work.value_cache.bits, pairs);
-  float sums[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    sums[i] = fmaf(weights.x, pairs[i].x, fmaf(weights.y, pairs[i].y, 0));
-  }
-
-  for (int first = warp_index(); first < split_count;) {
-    const float next = fmaxf(fmaxf(peak, scores[0]), fmaxf(scores[1], scores[2]));
-    const float shrink = power_of_two(peak - next);
-    peak = next;
-    weight *= shrink;
-#pragma unroll
-    for (float& sum : sums) sum *= shrink;
-#pragma unroll
-    for (int i = 0; i < batch; ++i) {
-      const float share = power_of_two(scores[i] - peak);
-      const float4 low = unpack_halves({partials[i].x, partials[i].y});
-      const float4 high = unpack_halves({partials[i].z, partials[i].w});
-      const float terms[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-      weight += share;
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sums[j] = fmaf(share, terms[j], sums[j]);
-    }
-    first += batch * gathering_warps;
-    if (first < split_count) load_batch(first);
-  }
-#pragma unroll
-  for (int i = 0; i < 8; ++i) gathered.sums[warp_index()][lane / 8 * slab_width + i * 8 + lane % 8] = sums[i];
-  if (lane % 8 == 0) gathered.peak_and_weight[warp_index()][lane / 8] = {peak, weight};
-}
-
-// For the warps of a block that reach it by different paths.
-__device__ __forceinline__ void meet_in_merge() { asm volatile("barrier.sync 1, %0;" ::"n"(merge_threads) : "memory"); }
-
-// A block makes one span of one row's operand.
-__global__ __maxnreg__(80) void merge_kernel(const __grid_constant__ AttentionWork work) {
-  release_dependents();
-  __shared__ alignas(16) Gathered gathered;
-  if (warp_index() < gathering_warps) {
-    gather(work, gathered);
-    meet_in_merge();
-    return;
-  }
-  const int own = (threadIdx.x - 32 * gathering_warps) * 4;
-  const int group = (blockIdx.x * span_width + own) / group_size;
-  const int last_group = (work.query_width() - 1) / group_size;
-  const OutputWriter writer(work, min(group, last_group));
-  await_inputs();
-  const float4 gate = writer.gate(blockIdx.y);
-  meet_in_merge();
-  if (group > last_group) return;
-  float peak = lowest_score;
-#pragma unroll
-  for (const auto& entries : gathered.peak_and_weight) peak = fmaxf(peak, entries[own / slab_width].x);
-  float4 sums = {};
-  float weight = 0;
-#pragma unroll
-  for (int warp = 0; warp < gathering_warps; ++warp) {
-    const float2 entry = gathered.peak_and_weight[warp][own / slab_width];
-    const float share = power_of_two(entry.x - peak);
-    weight += share * entry.y;
-    sums = sums + *reinterpret_cast<const float4*>(&gathered.sums[warp][own]) * share;
-  }
-  writer.write(blockIdx.y, sums * inverse_sum(weight), gate);
-}
-
 }  // namespace
 
-void attend_decode(const Queue& queue, AttentionWork work) {
+int attend_splits(const Queue& queue, AttentionWork work) {
   const AttentionConfig& config = work.layer.config;
   const StepView& step = work.step;
   // The number of splits shapes the arithmetic, so it may depend on the card and the model, but not on the step.
@@ -462,7 +307,7 @@ void attend_decode(const Queue& queue, AttentionWork work) {
          {dim3(parameters.blocks_per_run * config.kv_head_count, step.run_count, work.split_count), split_threads,
           parameters.buffer_count * pair_bytes + query_bytes},
          parameters);
-  launch(queue, merge_kernel, {dim3(divide_up(work.query_width(), span_width), step.row_count), merge_threads}, work);
+  return work.split_count;
 }
 
 }  // namespace pergola::cuda
