@@ -124,7 +124,7 @@ __device__ __forceinline__ void attend_block(const FlashParameters& parameters) 
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
 
-  const int warp_group = __shfl_sync(whole_warp, threadIdx.x / 128, 0);
+  const int warp_group = uniform_warp_index() / 4;
   const uint64_t own_queries = describe_rows(queries + warp_group * 64 * line_bytes);
   FlashTile scores = {};
   Fragment weights[strip_count];

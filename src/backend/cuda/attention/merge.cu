@@ -144,7 +144,7 @@ __device__ __forceinline__ void meet_in_merge() { asm volatile("barrier.sync 1, 
 __global__ __maxnreg__(80) void merge_kernel(const __grid_constant__ AttentionWork work) {
   release_dependents();
   __shared__ alignas(16) Gathered gathered;
-  if (warp_index() < gathering_warps) {
+  if (uniform_warp_index() < gathering_warps) {
     gather(work, gathered);
     meet_in_merge();
     return;

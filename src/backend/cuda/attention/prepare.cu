@@ -135,10 +135,11 @@ __global__ __launch_bounds__(prepare_threads, resident_blocks<decodes>)  //
   turner.aim(first_row);
   await_inputs();
 
-  float4 sums = reader.gather(first_row);
+  constexpr int batch = decodes ? 5 : 1;
+  auto fetched = reader.fetch<batch>(first_row);
   for (int row = first_row; row < end_row; ++row) {
-    float4 values = reader.finish(sums, reader.row_scale(row));
-    if (!decodes && row + 1 < end_row) sums = reader.gather(row + 1);
+    float4 values = reader.finish(fetched);
+    if (!decodes && row + 1 < end_row) fetched = reader.fetch<batch>(row + 1);
     if (!decodes && row != first_row) {
       turner.aim(row);
       __syncthreads();
