@@ -23,7 +23,7 @@ std::vector<int> chain(int count) {
   return parents;
 }
 
-// EXL3 products: in two fp32 parts, or for a long prefill in halves.
+// EXL3 products: in four fp32 parts, or for a long prefill in halves.
 ProductView random_product(Arena& arena, int outputs, int rows, bool long_prefill, float deviation = 1) {
   const int stride = round_up(outputs, group_size);
   const size_t count = static_cast<size_t>(rows) * stride;
@@ -34,8 +34,8 @@ ProductView random_product(Arena& arena, int outputs, int rows, bool long_prefil
     view.half_precision = true;
     view.row_scales = arena.random(rows, 0.1F, 1);
   } else {
-    view.sums = arena.random(2 * count, 0.7071F);
-    view.part_count = 2;
+    view.sums = arena.random(4 * count, 0.5F);
+    view.part_count = 4;
     view.part_stride = static_cast<int>(count);
     view.square_sums = arena.random(rows * max_hidden_groups, 1, group_size);
     view.input_count = 4096;
@@ -75,7 +75,8 @@ StepView decode_step(Arena& arena, const std::vector<int>& parents, int run_coun
       rows.push_back({.run = run, .parent = parents[row], .ancestors = above | 1U << row});
     }
   }
-  return {.run_count = run_count, .row_count = run_count * count, .runs = arena.upload(runs), .rows = arena.upload(rows)};
+  return {
+      .run_count = run_count, .row_count = run_count * count, .runs = arena.upload(runs), .rows = arena.upload(rows)};
 }
 
 void time_delta(std::span<const Queue> queues, const char* model, int heads) {
@@ -129,14 +130,14 @@ void time_sampler(std::span<const Queue> queues, float deviation) {
   Arena arena;
   const WorkspaceShape shape = {.config = {.vocabulary_size = vocabulary_size}, .token_count = 248077};
   Sampler sampler(shape);
-  SampleCall call = {.logits = random_product(arena, vocabulary_size, max_decode_rows, false, deviation),
+  SampleCall call = {.logits = random_product(arena, vocabulary_size, max_decode_rows, false, 2 * deviation),
                      .group_count = vocabulary_size / group_size,
                      .scratch = arena.zeros(sampling_scratch_bytes(shape))};
   call.logits.part_count = 1;
   call.logits.square_sums = nullptr;
   const auto report = [&](const char* name, const Draw& draw, int rows = 1) {
     const std::vector<Draw> draws(rows, draw);
-    std::printf("logits +-%.0f, %-21s", deviation * 0.7071F, name);
+    std::printf("logits +-%.0f, %-21s", deviation, name);
     for (const Queue& queue : queues) {
       std::printf(" %8.2f", time_between_stand_ins(queue, 8, [&](int) { sampler.sample(queue, call, draws); }));
     }
@@ -174,6 +175,6 @@ int main() {
   std::printf("Microseconds added between matrix kernels, with dependent launch and without.\n");
   time_delta(queues, "9B", 32);
   time_delta(queues, "27B", 48);
-  time_sampler(queues, 1.4142F);
-  time_sampler(queues, 7.071F);
+  time_sampler(queues, 1);
+  time_sampler(queues, 4);
 }

@@ -65,11 +65,21 @@ class Arena {
 static __global__ void stand_in_kernel(long long cycles) {
   release_dependents();
   await_inputs();
+  if (cycles < 0) {
+    // Never runs: it is here to take the registers.
+    extern __shared__ volatile int cells[];
+    int held[84];
+#pragma unroll
+    for (int i = 0; i < 84; ++i) held[i] = cells[i + threadIdx.x];
+#pragma unroll
+    for (int i = 0; i < 84; ++i) cells[i + threadIdx.x] = held[83 - i];
+  }
   for (const long long start = clock64(); clock64() - start < cycles;) __nanosleep(20);
 }
 
 inline void launch_stand_in(const Queue& queue) {
-  launch(queue, stand_in_kernel, {dim3(queue.multiprocessor_count), 256, queue.shared_bytes_limit / 2 - 4096}, 16'000LL);
+  launch(queue, stand_in_kernel, {dim3(queue.multiprocessor_count), 256, queue.shared_bytes_limit / 2 - 4096},
+         16'000LL);
 }
 
 // The median time of a graph of `count` calls, in microseconds for each.
@@ -101,10 +111,12 @@ inline float time_graph(const Queue& queue, int count, const std::function<void(
 // What `call` adds to a chain of stand-ins for matrix kernels.
 inline float time_between_stand_ins(const Queue& queue, int count, const std::function<void(int)>& call) {
   const float alone = time_graph(queue, count, [&](int) { launch_stand_in(queue); });
-  return time_graph(queue, count, [&](int i) {
-           launch_stand_in(queue);
-           call(i);
-         }) - alone;
+  return time_graph(queue, count,
+                    [&](int i) {
+                      launch_stand_in(queue);
+                      call(i);
+                    }) -
+         alone;
 }
 
 }  // namespace pergola::cuda::timing

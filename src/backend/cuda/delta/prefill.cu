@@ -21,6 +21,62 @@ struct PrefillCall : DeltaCall {
   __device__ __forceinline__ HeadState& state(int head) const { return head_state(layer, step.runs[0].slot, head); }
 };
 
+// A ProductReader of a whole group that keeps several rows' loads in flight.
+class RowReader {
+ public:
+  __device__ __forceinline__ RowReader(const ProductView& view, int group)
+      : view_(view), column_(group * group_size + lane_index() * 4) {
+    if (view.output_scales != nullptr) scales_ = __ldg(reinterpret_cast<const uint2*>(view.output_scales + column_));
+  }
+
+  template <int count>
+  __device__ __forceinline__ void read(const int (&rows)[count], float4 (&values)[count]) const {
+    float row_scales[count];
+    if (view_.square_sums != nullptr) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        row_scales[i] = inverse_rms(view_.square_sums, rows[i], view_.input_count, view_.epsilon);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < count; ++i) row_scales[i] = view_.row_scales != nullptr ? view_.row_scales[rows[i]] : 1.0F;
+    }
+    gather(rows, values);
+    if (view_.output_scales != nullptr) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) values[i] = hadamard(values[i]) * unpack_halves(scales_);
+    }
+#pragma unroll
+    for (int i = 0; i < count; ++i) values[i] = values[i] * row_scales[i];
+  }
+
+ private:
+  template <int count>
+  __device__ __forceinline__ void gather(const int (&rows)[count], float4 (&sums)[count]) const {
+    if (view_.half_precision) {
+      const __half* source = static_cast<const __half*>(view_.sums) + column_;
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        sums[i] = unpack_halves(*reinterpret_cast<const uint2*>(source + rows[i] * view_.stride));
+      }
+      return;
+    }
+    const float* source = static_cast<const float*>(view_.sums) + column_;
+#pragma unroll
+    for (int i = 0; i < count; ++i) sums[i] = {};
+#pragma unroll 1
+    for (int part = 0; part < view_.part_count; ++part, source += view_.part_stride) {
+#pragma unroll
+      for (int i = 0; i < count; ++i)
+        sums[i] = sums[i] + *reinterpret_cast<const float4*>(source + rows[i] * view_.stride);
+    }
+  }
+
+  const ProductView& view_;
+  int column_;
+  uint2 scales_ = {};
+};
+
 // A lane's addresses for load_matrices, of the 16 x 16 blocks of a chunk's matrix. The four 8 x 8 quarters come down
 // the columns, as an mma's first operand has them, or along the rows, as two second operands do.
 class Blocks {
@@ -54,6 +110,12 @@ __device__ __forceinline__ void convolve(const PrefillCall& call, int stream, in
   const Taps taps = Taps::load(call.layer, group);
   const int first_row = blockIdx.y * chunk_rows;
   const int last_row = call.step.row_count - 1;
+  if (call.mixed.half_precision) {
+    const int row = min(first_row + lane_index(), last_row);
+    const __half* source = static_cast<const __half*>(call.mixed.sums) + row * call.mixed.stride + group * width;
+    prefetch(source);
+    prefetch(source + width / 2);
+  }
   float4 window[history_rows + batch] = {};
 #pragma unroll 1
   for (int first = -history_rows; first < chunk_rows; first += batch) {
@@ -75,7 +137,7 @@ __device__ __forceinline__ void convolve(const PrefillCall& call, int stream, in
     }
     if (stream != value_stream) {
 #pragma unroll
-      for (int i = 0; i < batch; ++i) values[i] = unit_length(values[i]);
+      for (int i = 0; i < batch; ++i) values[i] = values[i] * inverse_length(values[i]);
     }
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
@@ -114,9 +176,18 @@ __device__ __forceinline__ void multiply_by_keys(uint32_t left, uint32_t keys, G
 // One output of a product that is not rotated, for one thread.
 __device__ __forceinline__ float read_scalar(const ProductView& view, int row, int column) {
   float sum = 0;
-  for (int part = 0; part < view.part_count; ++part) sum += partial_sum(view, part, row, column);
+  const int offset = row * view.stride + column;
+  if (view.half_precision) {
+    sum = __half2float(static_cast<const __half*>(view.sums)[offset]);
+  } else {
+#pragma unroll 8
+    for (int part = 0; part < view.part_count; ++part) {
+      sum += static_cast<const float*>(view.sums)[offset + part * view.part_stride];
+    }
+  }
   if (view.square_sums == nullptr) return view.row_scales != nullptr ? sum * view.row_scales[row] : sum;
   float squares = 0;
+#pragma unroll 8
   for (int group = 0; group * group_size < view.input_count; ++group) {
     squares += view.square_sums[row * max_hidden_groups + group];
   }
@@ -174,6 +245,7 @@ __global__ void __launch_bounds__(max_prepare_warps * 32, 2) prepare_kernel(cons
   __shared__ __align__(128) KeyChunk chunk;
   __shared__ __align__(16) Gram grams[2];
   const DeltaConfig& config = call.layer.config;
+  const int warp = uniform_warp_index();
   const int warp_count = blockDim.x / 32;
   const int sharing = config.value_head_count / config.key_head_count;
   const auto value_head = [&](int i) {
@@ -181,7 +253,7 @@ __global__ void __launch_bounds__(max_prepare_warps * 32, 2) prepare_kernel(cons
   };
   await_inputs();
 
-  for (int task = warp_index(); task < value_stream + sharing; task += warp_count) {
+  for (int task = warp; task < value_stream + sharing; task += warp_count) {
     const int head = value_head(max(task - value_stream, 0));
     std::byte* target = task == query_stream ? chunk.queries
                         : task == key_stream ? chunk.keys
@@ -189,19 +261,19 @@ __global__ void __launch_bounds__(max_prepare_warps * 32, 2) prepare_kernel(cons
     convolve(call, min(task, int{value_stream}), head, target);
   }
   __syncthreads();
-  if (warp_index() < value_stream) {
-    multiply_by_keys(shared_address(warp_index() == query_stream ? chunk.queries : chunk.keys),
-                     shared_address(chunk.keys), grams[warp_index()]);
+  if (warp < value_stream) {
+    multiply_by_keys(shared_address(warp == query_stream ? chunk.queries : chunk.keys), shared_address(chunk.keys),
+                     grams[warp]);
   }
   __syncthreads();
-  if (warp_index() < value_stream) {
+  if (warp < value_stream) {
     auto* target = reinterpret_cast<uint4*>(&call.keys(blockIdx.y, blockIdx.x));
     for (unsigned i = threadIdx.x; i < sizeof(KeyChunk) / sizeof(uint4); i += value_stream * 32) {
       target[i] = reinterpret_cast<const uint4*>(&chunk)[i];
     }
     return;
   }
-  for (int i = warp_index() - value_stream; i < sharing; i += warp_count - value_stream) {
+  for (int i = warp - value_stream; i < sharing; i += warp_count - value_stream) {
     weigh(call, value_head(i), grams[key_stream], grams[query_stream]);
   }
 }
@@ -228,19 +300,10 @@ __device__ __forceinline__ void copy_together(uint32_t destination, const void* 
   }
 }
 
-// Two neighbouring tiles of sums as an mma's first operand.
-__device__ __forceinline__ void to_operand(uint32_t (&words)[4], const float (&left)[4], const float (&right)[4]) {
-  words[0] = pack_halves(left[0], left[1]);
-  words[1] = pack_halves(left[2], left[3]);
-  words[2] = pack_halves(right[0], right[1]);
-  words[3] = pack_halves(right[2], right[3]);
-}
-
-// One warp moves its 16 columns of the state over a chunk. It holds S^T as the tensor cores' sums, which are also their
-// operands once rounded, so nothing passes through memory or between warps:
+// One warp moves its strip of the state over a chunk:
 //   R = T (V - diag(decay_from_start) K S),  O = diag(decay_from_start) Q S + A R,
 //   S = decay S + K^T diag(decay_to_end) R,  with T and A the two triangles.
-__device__ __forceinline__ void scan_chunk(const Stage& stage, float (&state)[width / 8][4], std::byte* output) {
+__device__ __forceinline__ void scan_chunk(const Stage& stage, StateStrip& state, std::byte* output) {
   const uint32_t keys = shared_address(stage.key.keys);
   const uint32_t queries = shared_address(stage.key.queries);
   const uint32_t triangles = shared_address(stage.weights.triangles);
@@ -255,7 +318,7 @@ __device__ __forceinline__ void scan_chunk(const Stage& stage, float (&state)[wi
 #pragma unroll
   for (int step = 0; step < width / 16; ++step) {
     uint32_t rounded[4];
-    to_operand(rounded, state[2 * step], state[2 * step + 1]);
+    state.round(step, rounded);
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
       load_matrices(loaded, along.at(keys, block, step));
@@ -300,16 +363,14 @@ __device__ __forceinline__ void scan_chunk(const Stage& stage, float (&state)[wi
     to_operand(lasting[block], sums[0], sums[1]);
   }
 
-  const float decay = stage.weights.decay_from_start[chunk_rows - 1];
-#pragma unroll
-  for (int i = 0; i < width / 2; ++i) state[i / 4][i % 4] *= decay;
+  state.scale(stage.weights.decay_from_start[chunk_rows - 1]);
 #pragma unroll
   for (int block = 0; block < 2; ++block) {
 #pragma unroll
     for (int step = 0; step < width / 16; ++step) {
       load_matrices_transposed(loaded, down.at(keys, block, step));
-      mma_half(state[2 * step], lasting[block], loaded[0], loaded[1]);
-      mma_half(state[2 * step + 1], lasting[block], loaded[2], loaded[3]);
+      mma_half(state.tiles[2 * step], lasting[block], loaded[0], loaded[1]);
+      mma_half(state.tiles[2 * step + 1], lasting[block], loaded[2], loaded[3]);
     }
   }
 
@@ -349,18 +410,12 @@ __global__ void __launch_bounds__(scan_threads, 1) scan_kernel(const __grid_cons
     }
     commit_copies();
   };
-  float* home = &call.state(head).matrix[blockIdx.x * 64 + warp_index() * 16 + lane_index() / 4][lane_index() % 4 * 2];
-  const auto cell = [home](int i) { return reinterpret_cast<float2*>(home + i % 2 * 8 * width + i / 2 * 8); };
+  float4* home = StateStrip::home(call.state(head), blockIdx.x * (scan_threads / 32) + warp_index());
   await_inputs();
 
   for (int chunk = 0; chunk < stage_count - 1; ++chunk) request(chunk);
-  float state[width / 8][4];
-#pragma unroll
-  for (int i = 0; i < width / 4; ++i) {
-    const float2 loaded = *cell(i);
-    state[i / 2][i % 2 * 2] = loaded.x;
-    state[i / 2][i % 2 * 2 + 1] = loaded.y;
-  }
+  StateStrip state;
+  state.load(home);
 #pragma unroll 1
   for (int chunk = 0; chunk < call.chunk_count; ++chunk) {
     await_copies<stage_count - 2>();
@@ -368,8 +423,7 @@ __global__ void __launch_bounds__(scan_threads, 1) scan_kernel(const __grid_cons
     request(chunk + stage_count - 1);
     scan_chunk(stages[chunk % stage_count], state, call.values(chunk, head).values + line);
   }
-#pragma unroll
-  for (int i = 0; i < width / 4; ++i) *cell(i) = {state[i / 2][i % 2 * 2], state[i / 2][i % 2 * 2 + 1]};
+  state.store(home);
 }
 
 // Finish --------------------------------------------------------------------------------------------------------------
@@ -396,14 +450,15 @@ __device__ __forceinline__ void keep_history(const PrefillCall& call, int stream
 __global__ void __launch_bounds__(finish_warps * 32, 4) finish_kernel(const __grid_constant__ PrefillCall call) {
   constexpr int batch = chunk_rows / finish_warps;
   const int head = blockIdx.x;
+  const int warp = uniform_warp_index();
   const int lane = lane_index();
   const RowReader reader(call.gate, head);
   const OperandWriter writer(call.output, head);
   const float4 norm = lane_part(call.layer.norm);
-  const int first_row = blockIdx.y * chunk_rows + warp_index() * batch;
+  const int first_row = blockIdx.y * chunk_rows + warp * batch;
   const auto* source =
       reinterpret_cast<const uint32_t*>(call.values(blockIdx.y, head).values + lane / 16 * chunk_line_bytes +
-                                        warp_index() * batch * line_bytes + lane / 4 % 4 * 32) +
+                                        warp * batch * line_bytes + lane / 4 % 4 * 32) +
       lane % 2 * 4 + lane / 2 % 2;
   await_inputs();
 
@@ -422,7 +477,7 @@ __global__ void __launch_bounds__(finish_warps * 32, 4) finish_kernel(const __gr
   for (int i = 0; i < batch; ++i) {
     if (first_row + i < call.step.row_count) writer.write(first_row + i, values[i]);
   }
-  if (blockIdx.y == 0 && warp_index() < convolved_streams) keep_history(call, warp_index(), head);
+  if (blockIdx.y == 0 && warp < convolved_streams) keep_history(call, warp, head);
 }
 
 }  // namespace

@@ -18,19 +18,19 @@ enum Stream : uint8_t { query_stream, key_stream, value_stream, gate_stream };
 inline constexpr int convolved_streams = gate_stream;
 
 struct alignas(16) HeadState {
-  float matrix[width][width];  // [value][key]
+  float matrix[width * width];  // In StateStrip's order.
   float history[history_rows][convolved_streams][width];
 };
 static_assert(sizeof(HeadState) == delta_state_bytes);
 
 // Committing a row is S = decay * S + key * correction^T, and a shift of `inputs` into the history.
 struct alignas(16) LoggedRow {
-  float key[width];
-  float correction[width];
+  uint16_t key[width];
+  uint32_t correction[width];  // Each the sum of two halves.
   uint16_t inputs[convolved_streams][width];
   float decay;
 };
-static_assert(sizeof(LoggedRow) * max_tree_rows == delta_log_bytes);
+static_assert(sizeof(LoggedRow) * max_tree_rows <= delta_log_bytes);
 
 // A prefill goes in chunks. At 32 rows rather than the usual 64, one warp inverts a chunk's triangle in its registers,
 // and three chunks fit in a GeForce card's shared memory.

@@ -109,14 +109,14 @@ __device__ __forceinline__ Key draw_from_vocabulary(const Job& job, Workbench& b
   promise = warp_max(promise);
   Key found = no_key;
   tokens.visit(
-      survivors.lower, [&](Key key) { found = max(found, score(job, survivors, key)); },
+      survivors.lower, survivors.upper, [&](Key key) { found = max(found, score(job, survivors, key)); },
       [&](int slot) { return slot == key_index(promise); });
   Key by_warp[1] = {across_warps(bench, warp_max(found))};
   const Key floor = __shfl_sync(whole_warp, rank_in_warp(by_warp), ranked_token_count - 1);
 
   Key best[ranked_token_count] = {};
   tokens.visit(
-      survivors.lower,
+      survivors.lower, survivors.upper,
       [&](Key key) {
         key = score(job, survivors, key);
 #pragma unroll
@@ -141,12 +141,7 @@ __device__ __forceinline__ void report_probabilities(const Job& job, Workbench& 
   __syncthreads();
   const Vocabulary<RawLogits> tokens(job, bench, count);
   if (count > 0) tokens.make_shortlist(count);
-  float mass = 0;
-  tokens.for_slots([&](int slot) {
-    const float greatest = tokens.statistic(raw_peak, slot);
-    if (greatest != excluded) mass += tokens.statistic(raw_mass, slot) * __expf(greatest - tokens.top());
-  });
-  const float log_mass = logf(warp_sum(across_warps(bench, warp_sum(mass))));
+  const float log_mass = logf(tokens.mass(any_key));
   if (warp_index() != 0) return;
 
   Pick& pick = job.picks[blockIdx.x];

@@ -11,9 +11,10 @@ namespace pergola::cuda::sampling {
 
 enum Statistic : uint8_t {
   peak,        // The group's greatest adjusted logit.
-  best_score,  // The same with noise added. Only for draws that have no shortlist.
-  raw_peak,    // The greatest of the model's own logits. This and the next only for log-probabilities.
-  raw_mass,    // The sum of exp(logit - raw_peak).
+  group_mass,  // The sum of exp(logit - peak). This and the next only for draws that have no shortlist.
+  best_score,  // The greatest logit + noise.
+  raw_peak,    // The first two again, of the model's own logits. Only for log-probabilities.
+  raw_mass,
   statistic_count,
 };
 

@@ -56,6 +56,13 @@ __device__ __forceinline__ float group_max(const float (&values)[4]) {
   return warp_max(fmaxf(fmaxf(values[0], values[1]), fmaxf(values[2], values[3])));
 }
 
+__device__ __forceinline__ float sum_of_exponentials(const float (&logits)[4], float greatest) {
+  float sum = 0;
+#pragma unroll
+  for (const float logit : logits) sum += logit == excluded ? 0 : __expf(logit - greatest);
+  return warp_sum(sum);
+}
+
 __global__ void __launch_bounds__(survey_threads, 3) survey_kernel(const __grid_constant__ Job job) {
   __shared__ Rules rules;
   release_dependents();
@@ -73,12 +80,9 @@ __global__ void __launch_bounds__(survey_threads, 3) survey_kernel(const __grid_
   float logits[4];
   reader.read(row, logits);
   if (draw.top_token_count >= 0) {
-    const float greatest = group_max(logits);
-    float mass = 0;
-#pragma unroll
-    for (const float logit : logits) mass += logit == excluded ? 0 : __expf(logit - greatest);
-    note(raw_peak, greatest);
-    note(raw_mass, warp_sum(mass));
+    const float raw = group_max(logits);
+    note(raw_peak, raw);
+    note(raw_mass, sum_of_exponentials(logits, raw));
   }
 
   const uint32_t allowed = draw.masked ? rules.mask[threadIdx.x / 8] >> threadIdx.x % 8 * 4 : ~0U;
@@ -96,9 +100,11 @@ __global__ void __launch_bounds__(survey_threads, 3) survey_kernel(const __grid_
     logits[i] = kept ? finite(logit) : excluded;
   }
   reinterpret_cast<float4*>(job.values(row))[group * 32 + lane_index()] = {logits[0], logits[1], logits[2], logits[3]};
-  note(peak, group_max(logits));
+  const float greatest = group_max(logits);
+  note(peak, greatest);
 
   if (!draw.has_shortlist()) {
+    note(group_mass, sum_of_exponentials(logits, greatest));
 #pragma unroll
     for (int i = 0; i < 4; ++i) logits[i] = noisy(logits[i], draw, reader.token() + i);
     note(best_score, group_max(logits));

@@ -51,6 +51,7 @@ __device__ __forceinline__ Value across_warps(Workbench& bench, Value value) {
 // The logits that survey_kernel stored.
 struct AdjustedLogits {
   static constexpr Statistic peaks = peak;
+  static constexpr Statistic masses = group_mass;
   static constexpr int batch = 4;
 
   __device__ __forceinline__ static void read(const Job& job, int row, int group, float (&logits)[4]) {
@@ -61,6 +62,7 @@ struct AdjustedLogits {
 
 struct RawLogits {
   static constexpr Statistic peaks = raw_peak;
+  static constexpr Statistic masses = raw_mass;
   static constexpr int batch = 1;
 
   __device__ __forceinline__ static void read(const Job& job, int row, int group, float (&logits)[4]) {
@@ -103,7 +105,7 @@ class Vocabulary {
   __device__ __forceinline__ float top() const { return top_; }
 
   // The bound that keeps the best `count` tokens, the constructor's count.
-  __device__ __forceinline__ Key bound_by_count(int count) const { return bound(floor_, count, 0); }
+  __device__ __forceinline__ Key bound_by_count(int count) const { return bound(floor_, true, count); }
 
   // Fills the workbench's shortlist with those tokens.
   __device__ __forceinline__ void make_shortlist(int count) const {
@@ -124,25 +126,36 @@ class Vocabulary {
   }
 
   // The next three are of the tokens from `lower` up.
-  __device__ __forceinline__ Key bound_by_mass(Key lower, float share) const { return bound(weighty(lower), 0, share); }
+  __device__ __forceinline__ Key bound_by_mass(Key lower, float share) const {
+    return bound(weighty(lower), false, __float2ull_ru(fmaxf(share * mass(lower), 1) * mass_unit));
+  }
 
   // In units of the best token's.
   __device__ __forceinline__ float mass(Key lower) const {
     float sum = 0;
-    visit(weighty(lower), [&](Key key) { sum += __expf(key_value(key) - top_); });
+    if (lower == any_key) {
+      for_slots([&](int slot) {
+        const float greatest = statistic(Logits::peaks, slot);
+        if (greatest != excluded) sum += statistic(Logits::masses, slot) * __expf(greatest - top_);
+      });
+    } else {
+      visit(weighty(lower), greatest_key, [&](Key key) { sum += __expf(key_value(key) - top_); });
+    }
     return warp_sum(across_warps(bench_, warp_sum(sum)));
   }
 
   // greatest_key if there is none.
   __device__ __forceinline__ Key least(Key lower) const {
     Key found = greatest_key;
-    visit(lower, [&](Key key) { found = min(found, key); });
+    visit(lower, greatest_key, [&](Key key) { found = min(found, key); });
     return ~warp_max(across_warps(bench_, warp_max(~found)));
   }
 
-  // Calls `action` with the keys from `lower` up, in the groups whose slots are `wanted`.
+  // Calls `action` with the keys from `lower` to `upper`, in the groups whose slots are `wanted`.
   template <typename Action, typename Wanted>
-  __device__ __forceinline__ void visit(Key lower, const Action& action, const Wanted& wanted) const {
+  __device__ __forceinline__ void visit(Key lower, Key upper, const Action& action, const Wanted& wanted) const {
+    const float least_value = key_value(lower);
+    const float greatest_value = key_value(upper);
     for_slots([&](int slot) {
       uint32_t lanes = __ballot_sync(whole_warp, reaches(slot, lower) && wanted(slot));
       while (lanes != 0) {
@@ -159,8 +172,9 @@ class Vocabulary {
           if (groups[i] < 0) break;
 #pragma unroll
           for (int j = 0; j < 4; ++j) {
+            if (logits[i][j] < least_value || logits[i][j] > greatest_value) continue;
             const Key key = make_key(logits[i][j], groups[i] * group_size + lane_index() * 4 + j);
-            if (key >= lower) action(key);
+            if (key >= lower && key <= upper) action(key);
           }
         }
       }
@@ -168,8 +182,8 @@ class Vocabulary {
   }
 
   template <typename Action>
-  __device__ __forceinline__ void visit(Key lower, const Action& action) const {
-    visit(lower, action, [](int) { return true; });
+  __device__ __forceinline__ void visit(Key lower, Key upper, const Action& action) const {
+    visit(lower, upper, action, [](int) { return true; });
   }
 
   template <typename Action>
@@ -189,10 +203,12 @@ class Vocabulary {
  private:
   // Masses are counted in units of 2^-36 of the best token's, so tokens more than 25.7 below it have none.
   static constexpr float mass_unit = 1ULL << 36;
+  static constexpr int window_count = 6;
+  static constexpr float window_depth = 3;
   __device__ __forceinline__ Key weighty(Key lower) const { return max(lower, least_key(top_ - 25.7F)); }
 
   __device__ __forceinline__ int collect(Key lower) const {
-    visit(lower, [&](Key key) {
+    visit(lower, greatest_key, [&](Key key) {
       const int place = atomicAdd(&bench_.candidate_count, 1);
       if (place < max_candidates) bench_.candidates[place] = key;
     });
@@ -200,10 +216,23 @@ class Vocabulary {
     return bench_.candidate_count;
   }
 
-  // A radix selection of the bound that keeps the best `count` tokens or, if that is 0, `share` of the mass.
-  __device__ __forceinline__ Key bound(Key low, int count, float share) const {
+  // The bound, from `lower` up, that keeps the best tokens up to a `wanted` count or mass. It looks down from the top a
+  // window at a time, since the first few hold few tokens and nearly all the mass.
+  __device__ __forceinline__ Key bound(Key lower, bool by_count, uint64_t wanted) const {
     Key high = make_key(top_, 0);
-    uint64_t wanted = 0;
+#pragma unroll 1
+    for (int window = 1;; ++window) {
+      const Key low = window < window_count ? max(lower, least_key(top_ - window * window_depth)) : lower;
+      if (low > high) continue;
+      const Key found = select(low, high, by_count, wanted);
+      if (found != no_key) return found;
+      if (low == lower) return lower;
+      high = low - 1;
+    }
+  }
+
+  // A radix selection of the bound within a window. If that is too light, it returns no_key and lessens `wanted`.
+  __device__ __forceinline__ Key select(Key low, Key high, bool by_count, uint64_t& wanted) const {
     while (true) {
       const int shift = max(64 - __clzll(high - low) - bin_bits, 0);
       const int first_bin = threadIdx.x * 2;
@@ -211,18 +240,15 @@ class Vocabulary {
         bench_.weights[0][bin] = bench_.weights[1][bin] = bench_.counts[bin] = 0;
       }
       __syncthreads();
-      // Counting tokens only saves passes, and is not worth its price in the first.
-      const bool counting = count > 0 || wanted > 0;
-      visit(low, [&](Key key) {
-        if (key > high) return;
+      visit(low, high, [&](Key key) {
         const int bin = (high - key) >> shift;
-        if (counting) atomicAdd(&bench_.counts[bin], 1);
-        if (count == 0) add_mass(bin, key_value(key));
+        atomicAdd(&bench_.counts[bin], 1);
+        if (!by_count) add_mass(bin, key_value(key));
       });
       __syncthreads();
 
       const auto weight = [&](int bin) -> uint64_t {
-        return count > 0 ? bench_.counts[bin] : uint64_t{bench_.weights[1][bin]} << 32 | bench_.weights[0][bin];
+        return by_count ? bench_.counts[bin] : uint64_t{bench_.weights[1][bin]} << 32 | bench_.weights[0][bin];
       };
       const uint64_t first = weight(first_bin);
       const uint64_t both = first + weight(first_bin + 1);
@@ -231,10 +257,9 @@ class Vocabulary {
       const uint64_t through = warp_prefix_sum(by_warp);
       const uint64_t total = __shfl_sync(whole_warp, through, 31);
       const uint64_t before = __shfl_sync(whole_warp, through - by_warp, warp_index()) + in_warp - both;
-      if (total == 0) return low;
-      if (wanted == 0) {
-        const uint64_t asked = count > 0 ? count : __double2ull_ru(double{share} * total);
-        wanted = min(max(asked, uint64_t{1}), total);
+      if (total < wanted) {
+        wanted -= total;
+        return no_key;
       }
       if (before < wanted && wanted <= before + both) {
         const bool second = before + first < wanted;
