@@ -18,6 +18,7 @@ struct Tasks {
   int32_t* experts;  // As in Mixture.
   int32_t* places;
   float* weights;
+  bool rehearses;
 
   __device__ int place(int row, int choice) const {
     if (choice == config.chosen) return row;
@@ -218,25 +219,28 @@ __global__ void __launch_bounds__(32 * task_warps) activate_kernel(const __grid_
   const bool shared = choice == chosen;
   const int group = blockIdx.x * task_warps + uniform_warp_index();
   const OperandView& down = job.downs[shared];
-  await_inputs();
-  if (group >= down.group_count) return;
-  const int scale_offset = shared ? 0 : job.tasks.experts[row * chosen + choice] * down.group_count * group_size;
-  const int place = job.tasks.place(row, choice);
-  ProductPair<4> pair(job.gates[shared], job.ups[shared], group, scale_offset);
-  const OperandWriter writer(down, group, scale_offset);
-  pair.fetch(place);
-  writer.write(place, pair.activated());
+  if (group >= down.group_count) return await_inputs();
+  rehearse_and_run(job.tasks.rehearses, [&](bool live) {
+    const int expert = live && !shared ? job.tasks.experts[row * chosen + choice] : 0;
+    const int scale_offset = expert * down.group_count * group_size;
+    const int place = job.tasks.place(row, choice);
+    ProductPair<4> pair(job.gates[shared], job.ups[shared], group, scale_offset);
+    const OperandWriter writer(down, group, scale_offset);
+    pair.fetch(place);
+    writer.write(place, pair.activated(), live);
+  });
 }
 
 struct CombineJob {
   Mixture mixture;
   Norm norm;
   Operands operands;
+  bool rehearses;
 };
 
 // A block to each group of each row, and a warp to each of its tasks.
 __global__ void __launch_bounds__(32 * (max_chosen + 1)) combine_kernel(const __grid_constant__ CombineJob job) {
-  __shared__ float4 terms[max_chosen + 1][32];
+  __shared__ float4 passes[2][max_chosen + 1][32];
   release_dependents();
   const Mixture& mixture = job.mixture;
   const int group = blockIdx.x;
@@ -245,19 +249,21 @@ __global__ void __launch_bounds__(32 * (max_chosen + 1)) combine_kernel(const __
   const bool shared = choice == mixture.chosen;
   const NormGroup norm(job.norm, group);
   const OperandWriters writers(job.operands, group);
-  await_inputs();
-  const int index = row * mixture.chosen + choice;
-  const int place = shared ? row : mixture.places != nullptr ? mixture.places[index] : index;
-  const float weight = mixture.weights[index + row];
-  float4 total = shared ? norm.load(row) : float4{};
-  const int scale_offset = shared ? 0 : mixture.experts[index] * mixture.routed.stride;
-  const ProductView& product = shared ? mixture.shared : mixture.routed;
-  const FetchedRow<3> fetched = ProductReader(product, group).fetch<3>(place);
-  terms[choice][lane_index()] = ProductReader(product, group, scale_offset).finish(fetched) * weight;
-  __syncthreads();
-  if (!shared) return;
-  for (int i = 0; i <= mixture.chosen; ++i) total = total + terms[i][lane_index()];
-  writers.write(row, norm.store(row, total));
+  rehearse_and_run(job.rehearses, [&](bool live) {
+    auto& terms = passes[live];
+    const int index = row * mixture.chosen + choice;
+    const int place = shared ? row : mixture.places != nullptr ? mixture.places[index] : index;
+    const float weight = __ldcg(mixture.weights + index + row);
+    float4 total = shared ? norm.load(row) : float4{};
+    const int scale_offset = live && !shared ? mixture.experts[index] * mixture.routed.stride : 0;
+    const ProductView& product = shared ? mixture.shared : mixture.routed;
+    const FetchedRow<3> fetched = ProductReader(product, group).fetch<3>(place);
+    terms[choice][lane_index()] = ProductReader(product, group, scale_offset).finish(fetched) * weight;
+    __syncthreads();
+    if (!shared) return;
+    for (int i = 0; i <= mixture.chosen; ++i) total = total + terms[i][lane_index()];
+    writers.write(row, norm.store(row, total, live), live);
+  });
 }
 
 }  // namespace
@@ -272,8 +278,12 @@ Mixture run_experts(const Queue& queue, const Workspace& workspace, const Expert
   const int rows[2] = {sorted ? capacity : row_count * config.chosen, row_count};
   auto* table = reinterpret_cast<int32_t*>(workspace.routing.data());
   int32_t* batch_experts = sorted ? table + 2 * capacity : table;
-  const Tasks tasks = {config, row_count, table, sorted ? table + capacity : nullptr,
-                       reinterpret_cast<float*>(table + 3 * capacity)};
+  const Tasks tasks = {config,
+                       row_count,
+                       table,
+                       sorted ? table + capacity : nullptr,
+                       reinterpret_cast<float*>(table + 3 * capacity),
+                       queue.dependent_launch && !sorted && !getenv("NODRY")};
   const Router router = {routing[0], routing[1]};
   const auto task = [&](const std::array<DeviceMatrix, 2>& matrices, const OperandView* operands, int shared) {
     NarrowTask result = {.matrix = matrices[shared], .operand = operands[shared], .row_count = rows[shared]};
@@ -328,7 +338,8 @@ void prepare_norm(const Queue& queue, int row_count, const Mixture& mixture, con
                   const Operands& operands) {
   const bool wide = operands.row_scales != nullptr;
   launch(queue, combine_kernel, {dim3(divide_up(norm.width, group_size), row_count), 32 * (mixture.chosen + 1)},
-         CombineJob{mixture, norm, wide ? Operands{} : operands});
+         CombineJob{mixture, norm, wide ? Operands{} : operands,
+                    queue.dependent_launch && mixture.places == nullptr && !getenv("NODRY")});
   if (wide) prepare_norm(queue, row_count, ProductView{}, norm, operands);
 }
 

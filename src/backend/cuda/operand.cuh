@@ -29,17 +29,16 @@ __device__ __forceinline__ uint32_t pack_bytes(float4 a) {
 // Stores a lane's four values of a group, divided by `scale`, and returns them if they became bytes.
 template <auto offset>
 __device__ __forceinline__ uint32_t store_operand(const OperandView& view, int row, int group, float4 values,
-                                                  float scale) {
+                                                  float scale, bool live = true) {
   values = values * (scale > 1e-30F ? __fdividef(1, scale) : 0);
   const int first = lane_index() * 4;
   if (view.form == OperandForm::bytes) {
     const uint32_t bytes = pack_bytes(values);
-    *reinterpret_cast<uint32_t*>(view.values + offset(row, group, interleaved_byte(first, 1), 1, view.row_capacity)) =
-        bytes;
+    store_if(live, view.values + offset(row, group, interleaved_byte(first, 1), 1, view.row_capacity), bytes);
     return bytes;
   }
-  *reinterpret_cast<uint2*>(view.values + offset(row, group, interleaved_byte(first * 2, 2), 2, view.row_capacity)) =
-      pack_halves(values);
+  store_if(live, view.values + offset(row, group, interleaved_byte(first * 2, 2), 2, view.row_capacity),
+           pack_halves(values));
   return 0;
 }
 
@@ -54,17 +53,18 @@ class OperandWriter {
     }
   }
 
-  __device__ __forceinline__ void write(int row, float4 values) const {
+  __device__ __forceinline__ void write(int row, float4 values, bool live = true) const {
     if (view_.form == OperandForm::plain) {
       const size_t offset = static_cast<size_t>(row) * view_.group_count * group_size + column_;
-      *reinterpret_cast<uint2*>(view_.values + offset * sizeof(__half)) = pack_halves(values);
+      store_if(live, view_.values + offset * sizeof(__half), pack_halves(values));
       return;
     }
     values = rotate(values);
     const float scale = warp_magnitude(magnitude(values)) * (1 / view_.peak());
-    const uint32_t bytes = store_operand<fragment_offset>(view_, row, group_, values, scale);
+    const uint32_t bytes = store_operand<fragment_offset>(view_, row, group_, values, scale, live);
     const int sum = __reduce_add_sync(whole_warp, __dp4a(static_cast<int>(bytes), 0x01010101, 0));
-    if (lane_index() == 0) view_.group_scales[group_ * view_.row_capacity + row] = {scale, scale * sum};
+    store_if(live && lane_index() == 0, view_.group_scales + group_ * view_.row_capacity + row,
+             uint2{__float_as_uint(scale), __float_as_uint(scale * sum)});
   }
 
   // The first step of `write`, for a caller that scales whole rows.

@@ -77,6 +77,16 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Predicated stores. Unlike with a branch, the code that leads up to them always runs: see rehearse_and_run.
+__device__ __forceinline__ void store_if(bool condition, void* place, uint32_t word) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{condition}), "l"(place),
+               "r"(word));
+}
+__device__ __forceinline__ void store_if(bool condition, void* place, uint2 words) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int{condition}),
+               "l"(place), "r"(words.x), "r"(words.y));
+}
+
 // 16 bytes from global to shared memory, past the L1 cache.
 __device__ __forceinline__ void copy_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");

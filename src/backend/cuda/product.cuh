@@ -27,7 +27,7 @@ struct ProductView {
 __device__ __forceinline__ float2 load_square_sums(const float* square_sums, int row, int width) {
   static_assert(max_hidden_groups == 64);
   const auto load = [&](int group) {
-    return group * group_size < width ? square_sums[row * max_hidden_groups + group] : 0;
+    return group * group_size < width ? __ldcg(square_sums + row * max_hidden_groups + group) : 0;
   };
   return {load(lane_index()), load(lane_index() + 32)};
 }
@@ -68,7 +68,7 @@ class ProductReader {
   __device__ __forceinline__ FetchedRow<batch> fetch(int row) const {
     FetchedRow<batch> fetched = {{}, load_scale(row), row};
     if (view_.half_precision) {
-      const float2 bits = *reinterpret_cast<const float2*>(static_cast<const __half*>(view_.sums) + offset(row));
+      const float2 bits = __ldcg(reinterpret_cast<const float2*>(static_cast<const __half*>(view_.sums) + offset(row)));
       fetched.parts[0].x = bits.x, fetched.parts[0].y = bits.y;
     } else {
       load_parts(row, 0, fetched.parts);
@@ -110,8 +110,8 @@ class ProductReader {
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
       const int part = first + i;
-      parts[i] =
-          part < view_.part_count ? *reinterpret_cast<const float4*>(source + part * view_.part_stride) : float4{};
+      parts[i] = part < view_.part_count ? __ldcg(reinterpret_cast<const float4*>(source + part * view_.part_stride))
+                                         : float4{};
     }
   }
 

@@ -41,13 +41,25 @@ __device__ __forceinline__ void release_dependents() {
 #endif
 }
 
-// Waits until all earlier kernels have ended. Before it a kernel may write nothing, and may read only what no kernel of
-// the current `run` writes ahead of it: weights, the step's description, and its own layer's state and cached tokens
-// (which `settle` has finished moving). What is read after it must not go through __ldg or const __restrict__.
+// Waits until all earlier kernels have ended. Before it a kernel may touch only what no other kernel of the current
+// `run` writes: weights, the step's description, and its own layer's state and cached tokens (which `settle` has
+// finished moving). What is read after it must not go through __ldg or const __restrict__.
 __device__ __forceinline__ void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// await_inputs, then body(true). If kernels overlap, body(false) runs before the wait: it must store nothing, and read
+// what others write only past the L1 cache. A short kernel spends most of its time missing its instructions, constants
+// and page translations, and this moves those misses to where they are free.
+template <typename Body>
+__device__ __forceinline__ void rehearse_and_run(bool rehearses, const Body& body) {
+#pragma unroll 1
+  for (int pass = rehearses ? 0 : 1; pass < 2; ++pass) {
+    if (pass == 1) await_inputs();
+    body(pass == 1);
+  }
 }
 
 }  // namespace pergola::cuda

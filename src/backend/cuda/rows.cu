@@ -8,10 +8,12 @@ namespace {
 // `finish` uses them. A wide product has only one part. `row_factor` is what is left to multiply a whole row by, once
 // all its groups are finished.
 struct Unscaled {
+  static constexpr bool rehearses = false;
   __device__ float row_factor(int) const { return 1; }
 };
 
 struct NormSource {
+  static constexpr bool rehearses = true;
   ProductView addend;
   Norm norm;
 
@@ -23,21 +25,22 @@ struct NormSource {
     ProductReader product;
     NormGroup group;
     float4 residual;
-    FetchedRow<wide ? 1 : 10> fetched;
+    FetchedRow<wide ? 1 : 18> fetched;
 
     __device__ Reader(const NormSource& source, int index)
         : adds(source.addend.sums != nullptr), product(source.addend, index), group(source.norm, index) {}
     __device__ void fetch(int row) {
       residual = group.load(row);
-      if (adds) fetched = product.fetch<wide ? 1 : 10>(row);
+      if (adds) fetched = product.fetch<wide ? 1 : 18>(row);
     }
-    __device__ float4 finish(int row) const {
-      return group.store(row, adds ? residual + product.finish(fetched) : residual);
+    __device__ float4 finish(int row, bool live) const {
+      return group.store(row, adds ? residual + product.finish(fetched) : residual, live);
     }
   };
 };
 
 struct ActivationSource : Unscaled {
+  static constexpr bool rehearses = true;
   ProductView gate, up;
 
   template <bool wide>
@@ -46,7 +49,7 @@ struct ActivationSource : Unscaled {
 
     __device__ Reader(const ActivationSource& source, int index) : pair(source.gate, source.up, index) {}
     __device__ void fetch(int row) { pair.fetch(row); }
-    __device__ float4 finish(int) const { return pair.activated(); }
+    __device__ float4 finish(int, bool) const { return pair.activated(); }
   };
 };
 
@@ -62,7 +65,7 @@ struct PlainSource : Unscaled {
 
     __device__ Reader(const PlainSource& plain, int group) : source(plain), index(group) {}
     __device__ void fetch(int row) { words = source.values[(row * source.group_count + index) * 32 + lane_index()]; }
-    __device__ float4 finish(int) const { return unpack_halves(words); }
+    __device__ float4 finish(int, bool) const { return unpack_halves(words); }
   };
 };
 
@@ -83,7 +86,7 @@ struct CellSource : Unscaled {
       const float* cell = source.states + static_cast<size_t>(source.cells[row]) * source.width;
       if (column < source.width) values = *reinterpret_cast<const float4*>(cell + column);
     }
-    __device__ float4 finish(int) const { return values; }
+    __device__ float4 finish(int, bool) const { return values; }
   };
 };
 
@@ -105,7 +108,7 @@ struct JoinSource : Unscaled {
           weight(__ldg(reinterpret_cast<const float4*>(second ? input.state_weight : input.embedding_weight) + index)) {
     }
     __device__ void fetch(int) {}
-    __device__ float4 finish(int row) const {
+    __device__ float4 finish(int row, bool) const {
       const size_t cell = second ? input.rows[row].state_source : row;
       const auto* values =
           reinterpret_cast<const float4*>((second ? input.states : input.embeddings) + cell * input.width);
@@ -122,6 +125,7 @@ struct PrepareJob {
   Source source;
   Operands operands;
   int group_count;
+  bool rehearses;
 };
 
 constexpr int group_warps = 2;
@@ -137,9 +141,10 @@ __global__ void __launch_bounds__(32 * group_warps)
   if (group >= job.group_count) return;
   typename Source::template Reader<false> reader(job.source, group);
   const OperandWriters writers(job.operands, group);
-  await_inputs();
-  reader.fetch(row);
-  writers.write(row, reader.finish(row));
+  rehearse_and_run(job.rehearses, [&](bool live) {
+    reader.fetch(row);
+    writers.write(row, reader.finish(row, live), live);
+  });
 }
 
 // For the wide kernel: a block to each row, since the row has one scale. Shared memory only stands in for registers.
@@ -158,8 +163,8 @@ __global__ void __launch_bounds__(32 * row_warps, 4)
     typename Source::template Reader<true> second(job.source, both ? group + row_warps : group);
     first.fetch(row);
     second.fetch(row);
-    values[group * 32 + lane_index()] = first.finish(row);
-    if (both) values[(group + row_warps) * 32 + lane_index()] = second.finish(row);
+    values[group * 32 + lane_index()] = first.finish(row, true);
+    if (both) values[(group + row_warps) * 32 + lane_index()] = second.finish(row, true);
   }
   for (int index = 0; index < job.operands.count; ++index) {
     const OperandView& view = job.operands.views[index];
@@ -186,7 +191,8 @@ __global__ void __launch_bounds__(32 * row_warps, 4)
 
 template <typename Source>
 void prepare(const Queue& queue, int row_count, int group_count, const Source& source, const Operands& operands) {
-  const PrepareJob<Source> job = {source, operands, group_count};
+  const PrepareJob<Source> job = {source, operands, group_count,
+                                  Source::rehearses && queue.dependent_launch && !getenv("NODRY")};
   if (operands.row_scales == nullptr) {
     launch(queue, prepare_groups_kernel<Source>,
            {dim3(divide_up(group_count, group_warps), row_count), 32 * group_warps}, job);

@@ -62,10 +62,10 @@ class OperandWriters {
                  {operands.views[2], group},
                  {operands.views[3], group}} {}
 
-  __device__ __forceinline__ void write(int row, float4 values) const {
+  __device__ __forceinline__ void write(int row, float4 values, bool live) const {
 #pragma unroll
     for (int i = 0; i < max_siblings; ++i) {
-      if (i < count_) writers_[i].write(row, values);
+      if (i < count_) writers_[i].write(row, values, live);
     }
   }
 
@@ -103,13 +103,16 @@ class NormGroup {
   }
 
   __device__ __forceinline__ bool inside() const { return column_ < norm_.width; }
-  __device__ __forceinline__ float4 load(int row) const { return inside() && !norm_.restart ? *place(row) : float4{}; }
+  __device__ __forceinline__ float4 load(int row) const {
+    return inside() && !norm_.restart ? __ldcg(place(row)) : float4{};
+  }
 
   // Stores the new residual and its square sum, and returns it weighted.
-  __device__ __forceinline__ float4 store(int row, float4 values) const {
-    if (inside()) *place(row) = values;
+  __device__ __forceinline__ float4 store(int row, float4 values, bool live) const {
+    if (live && inside()) *place(row) = values;
     const float square_sum = warp_sum(dot(values, values));
-    if (lane_index() == 0) norm_.square_sums[row * max_hidden_groups + group_] = square_sum;
+    store_if(live && lane_index() == 0, norm_.square_sums + row * max_hidden_groups + group_,
+             __float_as_uint(square_sum));
     return weighted(values);
   }
 

@@ -85,6 +85,7 @@ std::span<float> StepFeed::describe(const Step& step) {
 
 void StepFeed::describe_run(const Step& step, int index) {
   const Run& run = step.runs[index];
+  if (run.row_count == 0 && step.kind != StepKind::settle) fail("a run of a step has no rows");
   auto* header = reinterpret_cast<StepHeader*>(staged_);
   header->runs[index] = {
       run.slot, run.first_row, run.row_count, run.length, {}, static_cast<int>(run.accepted.size()), run.state_target};

@@ -138,10 +138,16 @@ class WeightRing {
 
   // The oldest unit, once it is there.
   __device__ __forceinline__ const std::byte* front() const {
-    if (job_.stage_count == ring_stages(unit_bytes, large_ring_bytes)) {
-      await_copies<ring_stages(unit_bytes, large_ring_bytes) - 1>();
+    if (job_.stage_count == 3) {
+      await_copies<2>();
+    } else if (job_.stage_count == 2) {
+      await_copies<1>();
+    } else if (job_.stage_count >= 5) {
+      await_copies<4>();
+    } else if (job_.stage_count == 4) {
+      await_copies<3>();
     } else {
-      await_copies<ring_stages(unit_bytes, small_ring_bytes) - 1>();
+      await_copies<0>();
     }
     __syncwarp();
     return ring_ + offset_;
