@@ -187,6 +187,12 @@ def test_a_schema_binds_exactly_the_answer(tiny, fields, thinking):
     assert ("hello" in reply.reasoning) == (not thinking)
 
 
+def test_a_grammar_too_costly_to_follow_fails_its_request(tiny):
+    body = {"messages": [user("Hello")], "enable_thinking": False, "logit_bias": {tiny.tokens("a")[0]: 100}}
+    reply = tiny.post("/v1/chat/completions", body | {"grammar": 'root ::= root root root | [^] | ""'})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "grammar")
+
+
 def test_grammars_and_patterns(tiny):
     assert tiny.answer("Hello", grammar='root ::= "yes" | "no"') in ("yes", "no")
     assert re.fullmatch(r"\d{3}-[a-c]", tiny.answer("Hello", regex_pattern=r"\d{3}-[a-c]"))

@@ -32,7 +32,8 @@ def test_markdown_keeps_tags_as_text(tiny):
     html = tiny.call("/markdown", text=MARKDOWN)["html"]
     assert "vector&lt;int&gt;" in html and "&lt;script&gt;" in html and "<table>" in html
     assert "<script" not in html and "<img" not in html and "javascript:" not in html
-    assert tiny.post("/markdown", {"text": "*" * 200_000}).status == 413
+    for costly in ("a" * 200_000, "|a" * 5000 + "\r" + "|-" * 5000 + "\rx" * 5000, "> " * 50_000):
+        assert tiny.post("/markdown", {"text": costly}).status == 413
     assert "default-src 'none'" in tiny.get("/").headers["Content-Security-Policy"]
 
 

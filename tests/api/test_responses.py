@@ -4,7 +4,7 @@ import json
 
 import openai
 import pytest
-from harness import CODE, GREETING, WEATHER, WRITE_FILE, chat_tools, filler, user, written_call, writing
+from harness import CODE, GREETING, WEATHER, WRITE_FILE, chat_tools, filler, user, writing, written_call
 
 
 def tools(*functions):

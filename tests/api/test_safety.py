@@ -118,6 +118,14 @@ def test_json_limits(tiny, value, cause):
     assert reply.status == 400 and cause in reply.text
 
 
+def test_more_text_than_any_context_holds_is_an_overflow_at_once(tiny):
+    text = "a " * 9_000_000
+    for path, body in (("/v1/chat/completions", {"messages": [user(text)]}), ("/completion", {"prompt": text})):
+        error = tiny.post(path, body).json["error"]
+        assert error["code"] == "context_length_exceeded"
+        assert error["n_prompt_tokens"] < 5_000_000, "an estimate, as counting would give twice that"
+
+
 def test_large_requests_that_users_do_send(tiny):
     screenshot = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 30_000_000}}
     metadata = dict.fromkeys(map(str, range(200_000)), 0)

@@ -19,9 +19,12 @@ std::optional<Value> either(const std::optional<Value>& requested, const std::op
 std::vector<Prompt> prompts_of(const LoadedModel& model, const GenerationRequest& request) {
   std::vector<Prompt> prompts;
   if (request.raw_prompts.empty()) prompts.push_back(model.build_prompt(request));
+  size_t raw_bytes = 0;
   for (const std::vector<TextOrTokens>& pieces : request.raw_prompts) {
     std::vector<Token>& tokens = prompts.emplace_back().tokens;
     for (const TextOrTokens& piece : pieces) {
+      if (const auto* text = std::get_if<std::string>(&piece))
+        model.check_text_size(raw_bytes += text->size(), "prompt");
       std::ranges::copy(to_tokens(piece, model.tokenizer(), "prompt"), std::back_inserter(tokens));
     }
   }
@@ -154,12 +157,13 @@ std::vector<Token> to_tokens(const TextOrTokens& piece, const Tokenizer& tokeniz
 struct Generation::Job {
   Request request;
   std::shared_ptr<ReplySink> sink;
-  RequestId id = 0;  // 0 until submitted.
+  RequestId id = 0;                            // 0 until submitted.
+  std::shared_ptr<GrammarConstraint> grammar;  // The engine's until the choice ends.
   BlockBuilder blocks;
 };
 
 Generation::Generation(const LoadedModel& model, const GenerationRequest& request, const std::function<void()>& wake)
-    : engine_(model.engine()) {
+    : engine_(model.engine()), shape_field_(request.shape.field) {
   reply_.model = model.card()->name;
   const ReplySink::Settings settings = sink_settings(model.defaults(), request);
   for (Prompt& prompt : prompts_of(model, request)) {
@@ -172,9 +176,9 @@ Generation::Generation(const LoadedModel& model, const GenerationRequest& reques
       job.request.sampler.seed += i;
       job.request.forced_tokens = job.sink->opening_tokens();
       if (grammar) {
-        job.request.constraint = follow_grammar(grammar, prompt.reply);
+        job.request.constraint = job.grammar = std::make_shared<GrammarConstraint>(grammar, prompt.reply);
       } else if (request.min_tokens > 0 && !common.ignore_eos) {
-        job.request.constraint = write_at_least(request.min_tokens, common.stop_tokens);
+        job.request.constraint = std::make_shared<LeastLength>(request.min_tokens, common.stop_tokens);
       }
       reply_.choices.push_back({.prompt = static_cast<int>(reply_.prompt_sizes.size())});
     }
@@ -200,6 +204,9 @@ std::vector<Update> Generation::advance() {
     std::optional<ReplySink::News> news = job.sink->collect();
     if (!news) continue;
     if (!news->failure.empty()) throw DeviceError(news->failure);
+    if (news->ending && job.grammar && !job.grammar->failure().empty()) {
+      throw RequestError(shape_field_, job.grammar->failure());
+    }
     Choice& choice = reply_.choices[i];
     Update& update = updates.emplace_back(Update{.choice = i,
                                                  .progress = news->progress,

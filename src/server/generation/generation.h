@@ -20,7 +20,8 @@ class Generation {
   Generation& operator=(const Generation&) = delete;
   ~Generation();
 
-  // Brings the reply up to date and says what changed. Never waits; throws DeviceError if the engine failed.
+  // Brings the reply up to date and says what changed. Never waits; throws DeviceError if the engine failed, and
+  // RequestError if the grammar proved too costly.
   std::vector<Update> advance();
 
   const Reply& reply() const { return reply_; }
@@ -32,6 +33,7 @@ class Generation {
   void submit(Job& job);
 
   Engine& engine_;
+  std::string shape_field_;
   Reply reply_;
   std::vector<Job> jobs_;  // One for each choice.
 };

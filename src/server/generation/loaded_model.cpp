@@ -17,6 +17,19 @@ void overwrite(Value& target, const std::optional<Value>& choice) {
   if (choice) target = *choice;
 }
 
+// Each message, call and tool counts for more than its text, as the template works on it too.
+size_t text_size(const Conversation& conversation) {
+  constexpr size_t framing = 256;
+  size_t bytes = conversation.response_prefix.size() + conversation.template_variables.size();
+  for (const std::string& tool : conversation.tools) bytes += framing + tool.size();
+  for (const Message& message : conversation.messages) {
+    bytes += framing + message.reasoning.size();
+    for (const Part& part : message.parts) bytes += part.image < 0 ? part.text.size() : framing;
+    for (const ToolCall& call : message.tool_calls) bytes += framing + call.name.size() + call.arguments.size();
+  }
+  return bytes;
+}
+
 // Template variables outrank the other spellings, so the server's must give way to a request that uses those.
 std::string merge_variables(const std::string& defaults, const Conversation& conversation) {
   if (defaults.empty()) return conversation.template_variables;
@@ -99,7 +112,15 @@ const Tokenizer& LoadedModel::tokenizer() const { return text_->tokenizer; }
 const GrammarCompiler& LoadedModel::grammars() const { return text_->grammars; }
 const std::vector<Token>& LoadedModel::stop_tokens() const { return text_->stop_tokens; }
 
+void LoadedModel::check_text_size(size_t bytes, const std::string& field) const {
+  constexpr size_t usual_token_bytes = 4;
+  if (bytes <= max_text_bytes) return;
+  throw ContextOverflow(field, static_cast<int>(std::min<size_t>(bytes / usual_token_bytes, INT32_MAX)),
+                        card_->plan.context);
+}
+
 Prompt LoadedModel::build_prompt(const GenerationRequest& request) const {
+  check_text_size(text_size(request.conversation), "messages");
   Conversation conversation = request.conversation;
   conversation.template_variables = merge_variables(defaults_.template_variables, conversation);
   const bool turned_on = conversation.thinking.value_or(false);

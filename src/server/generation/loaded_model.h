@@ -58,6 +58,8 @@ class LoadedModel {
 
   // The request's conversation, with the server's defaults for what it leaves open.
   Prompt build_prompt(const GenerationRequest& request) const;
+  // Throws ContextOverflow for more text than any context holds, before time is spent on counting its tokens.
+  void check_text_size(size_t bytes, const std::string& field) const;
   SamplerSettings sampler(const SamplingChoices& requested, bool thinking) const;
 
  private:

@@ -70,6 +70,7 @@ struct GenerationRequest : Preferences {
   std::optional<FixedDrafts> fixed_drafts;
 };
 
+inline constexpr size_t max_text_bytes = size_t{16} << 20;
 inline constexpr int max_choices = 128;  // Of one request, over all its prompts.
 
 // Agents compact their history when they recognise this, so each protocol words it in its own way.

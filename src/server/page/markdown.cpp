@@ -3,6 +3,7 @@
 #include <cmark-gfm-extension_api.h>
 #include <cmark-gfm.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -13,6 +14,27 @@ extern "C" void cmark_gfm_core_extensions_ensure_registered();
 
 namespace pergola::server {
 namespace {
+
+// The library's time and memory grow with the square of a table's size, and of the depth of lists and emphasis.
+bool is_tame(std::string_view text) {
+  constexpr size_t most_bytes = size_t{128} << 10;
+  constexpr size_t most_cells = 100'000;
+  constexpr size_t most_marks_in_line = 256;
+  if (text.size() > most_bytes) return false;
+  const auto ends_line = [](char byte) { return byte == '\n' || byte == '\r'; };
+  const auto line_count = static_cast<size_t>(std::ranges::count_if(text, ends_line)) + 1;
+  size_t bars = 0;
+  size_t marks = 0;
+  char previous = 0;
+  for (const char byte : text) {
+    if (ends_line(byte)) bars = marks = 0;
+    if (byte == '|') ++bars;
+    if (byte == '>' || (byte != previous && std::string_view("*_-+[").find(byte) != std::string_view::npos)) ++marks;
+    if (bars * line_count > most_cells || marks > most_marks_in_line) return false;
+    previous = byte;
+  }
+  return true;
+}
 
 // The library's safe mode would drop tags, and with them a part of what the model wrote, such as `vector<int>`.
 cmark_node* harmless_twin(cmark_node* node) {
@@ -38,7 +60,8 @@ cmark_node* harmless_twin(cmark_node* node) {
 
 }  // namespace
 
-std::string render_markdown(std::string_view text) {
+std::optional<std::string> render_markdown(std::string_view text) {
+  if (!is_tame(text)) return std::nullopt;
   // Attaching extensions changes the library's global tables.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);

@@ -12,7 +12,7 @@ namespace pergola::server {
 namespace {
 
 constexpr size_t max_strings = 1024;  // Of stops, bans or breakers: the engine's thread looks for each in every token.
-constexpr size_t max_string_bytes = 4096;
+constexpr size_t max_string_bytes = 1024;
 constexpr size_t max_biases = 8192;
 
 // Front ends send every sampler that they know; those at their neutral value ask for nothing.
@@ -43,6 +43,11 @@ void log_missing_samplers(const Field& body) {
   if (!names.empty()) spdlog::warn("not implemented, and ignored:{}", names);
 }
 
+const std::string& short_text(const Field& field) {
+  if (field.text().size() > max_string_bytes) field.refuse(fmt::format("at most {} bytes", max_string_bytes));
+  return field.text();
+}
+
 // A string or a list of them. Token ids may stand among them if there is a place for those.
 std::vector<std::string> read_strings(const Field& field, std::vector<Token>* tokens = nullptr) {
   const std::vector<Field> items = field.is_text() ? std::vector{field} : field.items();
@@ -52,8 +57,7 @@ std::vector<std::string> read_strings(const Field& field, std::vector<Token>* to
     if (tokens != nullptr && item.is_number()) {
       tokens->push_back(item.integer(0));
     } else if (item && !item.text().empty()) {
-      if (item.text().size() > max_string_bytes) item.refuse(fmt::format("at most {} bytes", max_string_bytes));
-      strings.push_back(item.text());
+      strings.push_back(short_text(item));
     }
   }
   return strings;
@@ -121,9 +125,11 @@ std::vector<TokenBias> read_biases(const Field& body) {
   std::vector<TokenBias> biases;
   const auto add = [&](const Field& field, TextOrTokens target, const Field& amount) {
     if (biases.size() == max_biases) field.refuse(fmt::format("at most {} entries are allowed", max_biases));
+    const auto* text = std::get_if<std::string>(&target);
+    if (text != nullptr && text->size() > max_string_bytes) field.refuse("an entry's text is too long");
     const bool ban = !amount || (amount.is_boolean() && !amount.boolean());
     biases.push_back(
-        {field.path(), std::move(target), ban ? -INFINITY : static_cast<float>(amount.number(-1e30, 1e30))});
+        {field.path(), std::move(target), ban ? -INFINITY : static_cast<float>(amount.number(-1e30, 1e6))});
   };
   const Field bias = body["logit_bias"];
   if (bias.is_list()) {
@@ -208,7 +214,7 @@ void read_thinking(const Field& body, GenerationRequest& request) {
   for (const Field& budget : {thinking["budget_tokens"], reasoning["max_tokens"], flat_budget}) {
     if (budget && budget.integer(INT32_MIN) >= 0) request.thinking_budget = budget.integer(0);
   }
-  if (const Field message = body["reasoning_budget_message"]) request.budget_message = message.text();
+  if (const Field message = body["reasoning_budget_message"]) request.budget_message = short_text(message);
   if (const Field format = body["reasoning_format"]) request.separate_reasoning = format.keyword() != "none";
 
   Json variables = Json::object();

@@ -23,10 +23,9 @@ Route asset_route(std::string path, std::string_view content_type, std::string_v
 
 void markdown(const Call& call) {
   const Json json = call.read_json();
-  const Field field = Field(json)["text"];
-  const std::string& text = field.text();
-  if (text.size() > max_markdown_bytes) throw http::Refusal(413, "the text is too long to format");
-  call.send_json({{"html", render_markdown(text)}});
+  const std::optional<std::string> html = render_markdown(Field(json)["text"].text());
+  if (!html) throw http::Refusal(413, "the text is too long or too intricate to format");
+  call.send_json({{"html", *html}});
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ void apply_template(const Call& call) {
 }
 
 std::vector<Token> encode(const Tokenizer& tokenizer, const Field& text, const Field& parse_markers) {
+  if (text.text().size() > max_text_bytes) text.refuse("at most " + std::to_string(max_text_bytes >> 20) + " MiB");
   return tokenizer.encode(text.text(),
                           parse_markers.boolean_or(true) ? Tokenizer::Markers::parse : Tokenizer::Markers::as_text);
 }
