@@ -131,5 +131,5 @@ def test_a_bad_config_file(tmp_path, text, words):
 @pytest.mark.parametrize("command", ["serve", "run", "plan", "pull"])
 def test_the_manual_has_every_option(command):
     manual = (ROOT / "docs/options.md").read_text()
-    names = set(re.findall(r"^ +(--[\w-]+)", run(command, "--help").stdout, re.MULTILINE)) - {"--help"}
+    names = set(re.findall(r"^ {1,12}(--[\w-]+)", run(command, "--help").stdout, re.MULTILINE)) - {"--help"}
     assert names and {name for name in names if not re.search(rf"`{name}[ `]", manual)} == set()

@@ -11,11 +11,12 @@ from harness import GREETING, TINY, Server, filler, gist, user, wait_until
 
 ENDLESS = {"prompt": "def", "ignore_eos": True, "temperature": 1}
 CONTEXT = 65536  # Far more than any test waits for.
+SLOW = ["--devices", "cpu"]  # A GPU would finish the work that these tests mean to interrupt.
 
 
 @pytest.fixture(scope="module")
 def busy():
-    with Server(TINY, "-np", 2, "-ub", 128, "--max-queue", 1, "--keep-alive", 0.001, context=CONTEXT) as server:
+    with Server(TINY, *SLOW, "-np", 2, "-ub", 128, "--max-queue", 1, "--keep-alive", 0.001, context=CONTEXT) as server:
         yield server
 
 
@@ -113,7 +114,7 @@ def test_the_advertised_window_is_the_real_one():
 
 
 def test_sigterm_lets_short_replies_finish_and_ends_the_rest_with_an_error():
-    with Server(TINY, "--drain", 2, context=CONTEXT) as server, server.connect():
+    with Server(TINY, *SLOW, "--drain", 2, context=CONTEXT) as server, server.connect():
         endless = server.send("POST", "/v1/completions", ENDLESS | {"stream": True}).getresponse()
         short = server.send("POST", "/v1/completions", ENDLESS | {"stream": True, "max_tokens": 20}).getresponse()
         server.process.send_signal(signal.SIGTERM)
