@@ -15,6 +15,9 @@
 
 namespace pergola {
 
+class TowerDevice;
+struct TowerWeights;
+
 // Up to four matrices that read the same input, packed as their back end likes.
 class Projection {
  public:
@@ -67,6 +70,7 @@ struct WorkspaceShape {
   int context = 0;  // The longest sequence.
   KvFormat kv_format;
   bool has_head = true;
+  size_t tower_bytes = 0;  // What a vision tower needs on this device: see tower_device.h.
 };
 
 // A device with its memory and one queue of work. Calls return at once and take effect in order; host memory that
@@ -91,6 +95,8 @@ class Backend {
   // Loading is over when it returns: the matrices' bytes are not needed afterwards.
   virtual std::unique_ptr<Projection> load(std::span<const Matrix> matrices) = 0;
   virtual std::unique_ptr<Experts> load(const ExpertMatrices& matrices) = 0;
+  // At most once. The weights and the back end must outlive it.
+  virtual std::unique_ptr<TowerDevice> make_tower(const TowerWeights& weights, int max_tokens) = 0;
 
   // `source` is free again on return.
   virtual void upload(std::byte* destination, std::span<const std::byte> source) = 0;

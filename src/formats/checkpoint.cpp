@@ -2,8 +2,11 @@
 
 #include "formats/stored_checkpoint.h"
 #include "formats/synthetic.h"
+#include "formats/tower.h"
 
 namespace pergola {
+
+std::unique_ptr<TowerWeights> Checkpoint::find_tower() const { return nullptr; }
 
 std::unique_ptr<Checkpoint> open_checkpoint(const std::string& location) {
   namespace fs = std::filesystem;

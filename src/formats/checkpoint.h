@@ -12,6 +12,8 @@
 
 namespace pergola {
 
+struct TowerWeights;
+
 struct AddedToken {
   Token id = 0;
   std::string text;
@@ -62,6 +64,9 @@ class Checkpoint {
 
   // Parses the tokenizer and its companions: slow enough to run beside the loading of weights.
   virtual TextAssets read_text_assets() const = 0;
+
+  // The vision tower that is in the model's files or beside them, or null. It must not outlive this object.
+  virtual std::unique_ptr<TowerWeights> find_tower() const;
 
   // A short name for users, such as "Qwen3.5-9B".
   virtual std::string name() const = 0;

@@ -9,6 +9,7 @@
 #include "formats/safetensors.h"
 #include "formats/scalars.h"
 #include "formats/stored_checkpoint.h"
+#include "formats/tower/reader.h"
 #include "formats/trellis.h"
 
 namespace pergola {
@@ -56,7 +57,7 @@ class FolderCheckpoint : public StoredCheckpoint {
     const TensorVisitor add = [&](const TensorSpec& spec) { add_tensor(spec); };
     if (find_trunk() || !has_mtp) visit_trunk_tensors(config_, add);
     if (has_mtp) visit_mtp_tensors(config_, add);
-    index_ = {};
+    std::erase_if(index_, [](const auto& entry) { return entry.first.find("visual.") == std::string_view::npos; });
 
     const Census census = take_census();
     description_ = census.type == TensorType::exl3 ? describe_exl3(census.bits_per_weight, census.codebook)
@@ -65,7 +66,39 @@ class FolderCheckpoint : public StoredCheckpoint {
 
   TextAssets read_text_assets() const override { return read_folder_text_assets(folder_, settings_); }
 
+  std::unique_ptr<TowerWeights> find_tower() const override {
+    const std::string prefix = has_weights("visual.pos_embed") ? "visual." : "model.visual.";
+    if (!has_weights(prefix + "pos_embed")) return nullptr;
+    return reading(folder_, [&] {
+      auto tower = read_tower(read_folder_tower_config(folder_), [&](const std::string& name, int outputs, int inputs) {
+        return tower_tensor(prefix + name, outputs, inputs);
+      });
+      tower->origin = "the model's own files";
+      tower->fingerprint = fingerprint();
+      return tower;
+    });
+  }
+
  private:
+  std::optional<Matrix> tower_tensor(const std::string& name, int outputs, int inputs) const {
+    const std::string stem = name.substr(0, name.rfind('.'));
+    const Safetensor* trellis = name.ends_with(".weight") ? find(stem + ".trellis") : nullptr;
+    const Safetensor* tensor = find(name);
+    StoredTensor stored{.outputs = outputs, .inputs = inputs};
+    if (trellis != nullptr) {
+      read_exl3(stem, *trellis, stored);
+    } else if (tensor == nullptr) {
+      return std::nullopt;
+    } else if (tensor->shape == Shape{static_cast<uint64_t>(outputs), 3, 2, patch_side, patch_side} ||
+               (outputs == 1 && tensor->shape == Shape{padded(inputs)})) {
+      stored.type = float_type(*tensor);
+      stored.bytes = tensor->bytes;
+    } else {
+      read_plain(*tensor, stored);
+    }
+    return view_tensor(name, stored);
+  }
+
   // The index file is not consulted: some models keep tensors in files that it omits.
   void index_files(const std::vector<fs::path>& paths) {
     if (paths.empty()) fail("there is no .safetensors file here");
@@ -132,7 +165,7 @@ class FolderCheckpoint : public StoredCheckpoint {
     } else if (spec.expert >= 0 && !has_weights(stem) && find(fused_name(spec, stem)) != nullptr) {
       read_fused_expert(spec, at(fused_name(spec, stem)), stored);
     } else {
-      read_plain(spec, at(stem + folder_tensor_suffix(spec)), stored);
+      read_plain(at(stem + folder_tensor_suffix(spec)), stored);
     }
     if (spec.role == TensorRole::norm && config_.attention.gated && !norms_include_one_) {
       stored.change = StoredTensor::Change::add_one;
@@ -141,11 +174,11 @@ class FolderCheckpoint : public StoredCheckpoint {
     tensors_.emplace(spec.name(), stored);
   }
 
-  void read_plain(const TensorSpec& spec, const Safetensor& tensor, StoredTensor& stored) {
+  void read_plain(const Safetensor& tensor, StoredTensor& stored) const {
     stored.type = float_type(tensor);
     stored.bytes = tensor.bytes;
-    const uint64_t outputs = spec.outputs;
-    const uint64_t inputs = spec.inputs;
+    const uint64_t outputs = stored.outputs;
+    const uint64_t inputs = stored.inputs;
     Shape expected = {outputs, inputs};
     Shape squeezed = tensor.shape;
     std::erase(expected, 1);
@@ -239,9 +272,9 @@ class FolderCheckpoint : public StoredCheckpoint {
   fs::path folder_;
   FolderConfig settings_;
   std::deque<SafetensorsFile> files_;
-  std::deque<std::vector<std::byte>> trimmed_;
+  mutable std::deque<std::vector<std::byte>> trimmed_;
 
-  // Used while opening.
+  // Used while opening. The index keeps the vision tower's tensors.
   std::unordered_map<std::string_view, const Safetensor*> index_;
   std::string prefix_;
   bool norms_include_one_ = false;

@@ -238,6 +238,17 @@ SamplingDefaults read_sampling(const Json& root, const char* repetition_key) {
 
 FolderConfig read_folder_config(const MappedFile& file) { return read_json(file, read_config); }
 
+TowerConfig read_folder_tower_config(const fs::path& folder) {
+  return read_json(MappedFile(folder / "config.json"), [](const Json& root) {
+    const Json& vision = member(root, "vision_config");
+    expect<std::string>(vision, "hidden_act", "gelu_pytorch_tanh");
+    if (!member(vision, "deepstack_visual_indexes").empty()) fail("DeepStack in the vision tower is not supported");
+    return TowerConfig{required<int>(vision, "depth"), required<int>(vision, "hidden_size"),
+                       required<int>(vision, "num_heads"), required<int>(vision, "intermediate_size"),
+                       required<int>(vision, "out_hidden_size")};
+  });
+}
+
 TextAssets read_folder_text_assets(const fs::path& folder, const FolderConfig& config) {
   TextAssets assets;
   std::map<Token, AddedToken> added;
@@ -290,6 +301,7 @@ std::optional<OllamaManifest> read_ollama_manifest(const fs::path& path) {
       const fs::path blob = manifests.parent_path() / "blobs" / fs::path(digest).filename();
       const auto type = required<std::string>(layer, "mediaType");
       if (type == "application/vnd.ollama.image.model") manifest.model = blob;
+      if (type == "application/vnd.ollama.image.projector") manifest.tower = blob;
       if (type == "application/vnd.ollama.image.params") {
         manifest.sampling =
             read_json(MappedFile(blob), [](const Json& values) { return read_sampling(values, "repeat_penalty"); });

@@ -4,6 +4,7 @@
 
 #include "core/mapped_file.h"
 #include "formats/checkpoint.h"
+#include "formats/tower.h"
 
 // The JSON files of a Hugging Face folder, and Ollama's.
 namespace pergola {
@@ -17,10 +18,13 @@ struct FolderConfig {
 // Reads config.json, refusing by name whatever the engine cannot run.
 FolderConfig read_folder_config(const MappedFile& file);
 
+TowerConfig read_folder_tower_config(const std::filesystem::path& folder);
+
 TextAssets read_folder_text_assets(const std::filesystem::path& folder, const FolderConfig& config);
 
 struct OllamaManifest {
   std::filesystem::path model;  // The GGUF blob.
+  std::filesystem::path tower;  // Empty unless it is a blob of its own.
   std::string name;
   std::optional<SamplingDefaults> sampling;
 };

@@ -7,6 +7,7 @@
 #include "formats/gguf_file.h"
 #include "formats/names.h"
 #include "formats/stored_checkpoint.h"
+#include "formats/tower.h"
 
 namespace pergola {
 namespace {
@@ -132,6 +133,14 @@ class GgufCheckpoint : public StoredCheckpoint {
       if (manifest_ && manifest_->sampling) assets.sampling = *manifest_->sampling;
       return assets;
     });
+  }
+
+  std::unique_ptr<TowerWeights> find_tower() const override {
+    const fs::path& path = header().file().path();
+    if (is_llama()) return nullptr;
+    if (manifest_ && !manifest_->tower.empty()) return open_gguf_tower(manifest_->tower);
+    if (index_.contains("v.blk.0.attn_out.weight")) return open_gguf_tower(path);
+    return find_tower_beside(path, config_.hidden_size);
   }
 
  private:

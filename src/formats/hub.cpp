@@ -11,6 +11,7 @@
 #include "formats/hub_client.h"
 #include "formats/names.h"
 #include "formats/synthetic.h"
+#include "formats/tower.h"
 
 namespace pergola {
 namespace {
@@ -155,8 +156,11 @@ std::string pull(const HubName& name, const HubOptions& options) {
   }
   if (chosen.empty()) explain_choices(repository, name, main_paths);
   // In this order, which links the files by which a cached model is recognised last.
+  Paths order = is_gguf_model_name(chosen[0]) ? rank_tower_files(paths_of(revision), chosen[0], true) : Paths();
+  order.resize(std::min<size_t>(order.size(), 1));
+  order.insert(order.end(), chosen.begin(), chosen.end());
   HubRevision wanted{revision.commit};
-  for (const std::string& path : chosen)
+  for (const std::string& path : order)
     wanted.files.push_back(*std::ranges::find(revision.files, path, &HubFile::path));
   return location_in(repository.download(branch, wanted), chosen);
 }

@@ -28,7 +28,9 @@ std::vector<float> read_scales(const StoredScales& stored) {
   return scales;
 }
 
-Matrix view(const std::string& name, const StoredTensor& stored) {
+}  // namespace
+
+Matrix view_tensor(const std::string& name, const StoredTensor& stored) {
   return {.name = name,
           .type = stored.type,
           .outputs = stored.outputs,
@@ -39,8 +41,6 @@ Matrix view(const std::string& name, const StoredTensor& stored) {
           .input_scales = read_scales(stored.input_scales),
           .output_scales = read_scales(stored.output_scales)};
 }
-
-}  // namespace
 
 bool StoredCheckpoint::contains(std::string_view name) const {
   return tensors_.contains(std::string(name == "lm_head" ? "embed_tokens" : name));
@@ -57,12 +57,12 @@ const std::pair<const std::string, StoredTensor>& StoredCheckpoint::find(std::st
 Matrix StoredCheckpoint::matrix(std::string_view name) const {
   const auto& [key, stored] = find(name);
   if (stored.change != StoredTensor::Change::none) fail("{} is a vector, not a matrix", name);
-  return view(key, stored);
+  return view_tensor(key, stored);
 }
 
 std::vector<float> StoredCheckpoint::vector(std::string_view name) const {
   const auto& [key, stored] = find(name);
-  std::vector<float> values = decode_matrix(view(key, stored));
+  std::vector<float> values = decode_matrix(view_tensor(key, stored));
   for (float& value : values) {
     if (stored.change == StoredTensor::Change::add_one) value += 1;
     if (stored.change == StoredTensor::Change::negate_exponential) value = -std::exp(value);

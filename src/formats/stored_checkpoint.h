@@ -33,6 +33,8 @@ struct StoredTensor {
   StoredScales input_scales, output_scales;
 };
 
+Matrix view_tensor(const std::string& name, const StoredTensor& stored);
+
 class StoredCheckpoint : public Checkpoint {
  public:
   const ModelConfig& config() const override { return config_; }

@@ -9,6 +9,7 @@
 #include "formats/blocks.h"
 #include "formats/names.h"
 #include "formats/stored_checkpoint.h"
+#include "formats/tower.h"
 #include "formats/trellis.h"
 
 namespace pergola {
@@ -72,31 +73,12 @@ Recipe parse_recipe(std::string_view text) {
   fail("WEIGHTS must be exl3-RATE[-mcg|-3inst], q4_k_m, bf16, f16 or a GGUF type such as iq4_xs or q8_0");
 }
 
-uint64_t seed_of(std::string_view name) {
-  uint64_t seed = 0;
-  for (const char letter : name) seed = random_bits(seed, static_cast<uint8_t>(letter));
-  return seed;
-}
-
 // The RMS of a matrix's outputs when its inputs have an RMS of one. Sublayers add little to the residual stream, so it
 // stays near one through 64 layers and rounding errors do not snowball; logits spread enough for sampling to matter.
 float gain(const TensorSpec& spec) {
   if (spec.role == TensorRole::embedding || spec.role == TensorRole::head) return 2;
   const std::string& leaf = spec.leaf;
   return leaf.ends_with("down_proj") || leaf.ends_with("o_proj") || leaf.ends_with("out_proj") ? 0.125F : 1;
-}
-
-// Of either sign, within a quarter of `magnitude`, and exact in 16 bits.
-std::vector<float> random_scales(int size, float magnitude, uint64_t seed) {
-  std::vector<float> scales(round_up(size, hadamard_width));
-  for (size_t start = 0; start < scales.size(); start += 8) {
-    const auto draws = std::bit_cast<std::array<uint8_t, 8>>(random_bits(seed, start));
-    for (size_t index = 0; index < 8; ++index) {
-      const float value = magnitude * (0.75F + static_cast<float>(draws[index] & 127) / 256);
-      scales[start + index] = std::bit_cast<float>((std::bit_cast<int>(value) & ~0x1FFF) | (draws[index] & 128) << 24);
-    }
-  }
-  return scales;
 }
 
 class SyntheticCheckpoint : public Checkpoint {
@@ -164,6 +146,15 @@ class SyntheticCheckpoint : public Checkpoint {
 
   TextAssets read_text_assets() const override { return synthetic_text_assets(config_.vocabulary_size); }
 
+  std::unique_ptr<TowerWeights> find_tower() const override {
+    const int hidden = shape_.hidden;
+    TowerConfig tower = {27, 1152, 16, 4304, hidden};
+    if (shape_.name == "2b" || shape_.name == "4b") tower = {24, 1024, 16, 4096, hidden};
+    if (shape_.name == "0.8b") tower = {12, 768, 12, 3072, hidden};
+    if (shape_.name.starts_with("tiny")) tower = {2, 128, 2, 256, hidden};
+    return synthetic_tower(tower, recipe_.type == TensorType::exl3);
+  }
+
   std::string name() const override {
     const bool is_cut = std::ssize(config_.layers) != shape_.layers;
     return "synthetic-" + std::string(shape_.name) + (is_cut ? "-" + std::to_string(config_.layers.size()) + "L" : "");
@@ -216,6 +207,24 @@ class SyntheticCheckpoint : public Checkpoint {
 };
 
 }  // namespace
+
+uint64_t seed_of(std::string_view name) {
+  uint64_t seed = 0;
+  for (const char letter : name) seed = random_bits(seed, static_cast<uint8_t>(letter));
+  return seed;
+}
+
+std::vector<float> random_scales(int size, float magnitude, uint64_t seed) {
+  std::vector<float> scales(round_up(size, hadamard_width));
+  for (size_t start = 0; start < scales.size(); start += 8) {
+    const auto draws = std::bit_cast<std::array<uint8_t, 8>>(random_bits(seed, start));
+    for (size_t index = 0; index < 8; ++index) {
+      const float value = magnitude * (0.75F + static_cast<float>(draws[index] & 127) / 256);
+      scales[start + index] = std::bit_cast<float>((std::bit_cast<int>(value) & ~0x1FFF) | (draws[index] & 128) << 24);
+    }
+  }
+  return scales;
+}
 
 bool is_synthetic(std::string_view location) { return lower_case(location).starts_with("synthetic:"); }
 

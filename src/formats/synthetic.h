@@ -18,6 +18,11 @@ std::unique_ptr<Checkpoint> open_synthetic(const std::string& location);
 // Random blocks of a block type whose weights have a mean near zero and an RMS near `rms`.
 SyntheticBytes synthetic_blocks(TensorType type, float rms, uint64_t seed);
 
+uint64_t seed_of(std::string_view name);
+
+// EXL3's scales for `size` values: of either sign, within a quarter of `magnitude`, and exact in 16 bits.
+std::vector<float> random_scales(int size, float magnitude, uint64_t seed);
+
 // A BPE vocabulary of letter runs with Qwen's added tokens, for an embedding of `vocabulary_size` rows.
 TextAssets synthetic_text_assets(int vocabulary_size);
 

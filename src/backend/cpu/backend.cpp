@@ -9,6 +9,7 @@
 #include "backend/cpu/entry.h"
 #include "backend/cpu/mixture.h"
 #include "backend/cpu/sampling/sampler.h"
+#include "backend/cpu/vision/tower.h"
 #include "backend/cpu/workspace.h"
 #include "core/error.h"
 
@@ -81,6 +82,10 @@ class CpuBackend : public Backend {
 
   std::unique_ptr<Experts> load(const ExpertMatrices& matrices) override {
     return std::make_unique<PackedExperts>(matrices, allocate(footprint(matrices)), pool_);
+  }
+
+  std::unique_ptr<TowerDevice> make_tower(const TowerWeights& weights, int max_tokens) override {
+    return cpu::make_tower(pool_, space().tower, weights, max_tokens);
   }
 
   void upload(std::byte* destination, std::span<const std::byte> source) override {

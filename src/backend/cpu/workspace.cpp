@@ -56,6 +56,7 @@ Workspace::Workspace(const WorkspaceShape& shape, std::byte* memory)
   if (std::byte* start = take(quantized_bytes)) quantized_operand = {start, quantized_bytes};
   attention_scratch = take_floats(Attention::scratch_floats(config.attention, row_count));
   mixture_scratch = take_floats(Mixture::scratch_floats(config, row_count));
+  if (std::byte* start = take(shape.tower_bytes)) tower = {start, shape.tower_bytes};
 }
 
 size_t footprint(const WorkspaceShape& shape) { return Workspace(shape, nullptr).bytes; }

@@ -20,6 +20,7 @@ struct Workspace {
   std::span<std::byte> quantized_operand;
   float* attention_scratch;
   float* mixture_scratch;
+  std::span<std::byte> tower;
   size_t bytes = 0;
 };
 

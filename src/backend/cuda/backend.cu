@@ -9,6 +9,7 @@
 #include "backend/cuda/recordings.cuh"
 #include "backend/cuda/sampling/sampler.cuh"
 #include "backend/cuda/step_feed.cuh"
+#include "backend/cuda/vision/tower.cuh"
 #include "core/error.h"
 
 namespace pergola::cuda {
@@ -52,6 +53,11 @@ class CudaBackend final : public Backend {
     experts->ups = routed_and_shared(matrices.ups);
     experts->downs = routed_and_shared(matrices.downs);
     return experts;
+  }
+
+  std::unique_ptr<TowerDevice> make_tower(const TowerWeights& weights, int max_tokens) override {
+    const std::span loan(workspace_.plain_operand.data(), workspace_.scratch.data() + workspace_.scratch.size());
+    return cuda::make_tower(card_, uploader_, loan, weights, max_tokens);
   }
 
   void upload(std::byte* destination, std::span<const std::byte> source) override {

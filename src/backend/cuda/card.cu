@@ -2,6 +2,7 @@
 #include <chrono>
 #include <cstring>
 #include <thread>
+#include <utility>
 
 #include "backend/cuda/card.cuh"
 #include "backend/cuda/entry.h"
@@ -80,6 +81,11 @@ void Card::reserve(size_t bytes) {
 }
 
 std::span<std::byte> Card::allocate(size_t bytes) {
+  if (detour_) {
+    const size_t taken = round_up(bytes, allocation_alignment);
+    if (taken > detour_->size()) fail("GPU {} needs more borrowed memory than was planned", options_.index);
+    return std::exchange(*detour_, detour_->subspan(taken)).first(bytes);
+  }
   const size_t start = allocated_;
   const size_t end = start + round_up(bytes, allocation_alignment);
   if (end > reserved_) fail("GPU {} needs {} bytes, but only {} were planned", options_.index, end, reserved_);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "backend/cuda/host_memory.cuh"
@@ -31,6 +32,17 @@ class Card {
   std::span<std::byte> allocate(size_t bytes);
   size_t allocated_bytes() const { return allocated_; }
 
+  // While it lives, `allocate` hands out `space` and leaves the reserve alone.
+  class Detour {
+   public:
+    Detour(Card& card, std::span<std::byte> space) : card_(card) { card.detour_ = space; }
+    Detour(const Detour&) = delete;
+    ~Detour() { card_.detour_.reset(); }
+
+   private:
+    Card& card_;
+  };
+
   void wait() const;
   void wait(cudaEvent_t event) const;
 
@@ -44,6 +56,7 @@ class Card {
   Owned<void*, cudaFree> memory_;
   size_t reserved_ = 0;
   size_t allocated_ = 0;
+  std::optional<std::span<std::byte>> detour_;
 };
 
 // Two pinned buffers that take turns, so that the host fills one while the card reads the other.

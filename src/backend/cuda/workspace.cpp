@@ -76,6 +76,9 @@ WorkspaceParts<size_t> workspace_sizes(const WorkspaceShape& shape) {
   sizes.scratch = std::max({transfer_bytes, rows > max_narrow_rows ? widths.hidden * widths.matrix * half_bytes : 0,
                             attention_scratch_bytes(shape), delta_scratch_bytes(shape),
                             shape.has_head ? sampling_scratch_bytes(shape) : 0});
+  // The vision tower borrows the last four parts, which lie side by side and keep nothing from step to step.
+  const size_t before_scratch = sizes.plain_operand + sizes.operands + sizes.products;
+  sizes.scratch = std::max(before_scratch + sizes.scratch, shape.tower_bytes) - before_scratch;
   return sizes;
 }
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "backend/backend.h"
+#include "backend/tower_device.h"
 
 namespace pergola::testing {
 
@@ -24,6 +24,9 @@ class FaultyBackend final : public Backend {
   size_t allocated_bytes() const override { return real_->allocated_bytes(); }
   std::unique_ptr<Projection> load(std::span<const Matrix> matrices) override { return real_->load(matrices); }
   std::unique_ptr<Experts> load(const ExpertMatrices& matrices) override { return real_->load(matrices); }
+  std::unique_ptr<TowerDevice> make_tower(const TowerWeights& weights, int max_tokens) override {
+    return real_->make_tower(weights, max_tokens);
+  }
   void upload(std::byte* to, std::span<const std::byte> from) override { real_->upload(to, from); }
   void download(std::span<std::byte> to, const std::byte* from) override { real_->download(to, from); }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override { real_->copy(to, from, bytes); }
