@@ -134,8 +134,9 @@ struct SpreadJob {
 };
 
 // Routes a row with a whole block, each of whose warps adds the many parts of one group of logits.
-__device__ __forceinline__ Choice route_together(const SpreadJob& job, int row, bool stores) {
-  __shared__ float4 finished[max_expert_groups + 1][32];
+__device__ __forceinline__ Choice route_together(const SpreadJob& job, int row, bool stores, bool live) {
+  __shared__ float4 passes[2][max_expert_groups + 1][32];
+  auto& finished = passes[live];
   const int warp = uniform_warp_index();
   const int group_count = divide_up(job.tasks.config.count, group_size);
   for (int group = warp; group < group_count + stores; group += task_warps) {
@@ -149,7 +150,7 @@ __device__ __forceinline__ Choice route_together(const SpreadJob& job, int row, 
   for (int group = 0; group < max_expert_groups; ++group)
     logits[group] = finished[min(group, group_count - 1)][lane_index()];
   const Choice choice = choose(logits, job.tasks.config);
-  if (stores && warp == 0) store_choices(job.tasks, row, choice, finished[group_count][0].x);
+  if (live && stores && warp == 0) store_choices(job.tasks, row, choice, finished[group_count][0].x);
   return choice;
 }
 
@@ -178,31 +179,33 @@ __global__ void __launch_bounds__(32 * task_warps) spread_kernel(const __grid_co
   const OperandView& up = job.ups[shared];
   const int first_group = blockIdx.x * task_warps + uniform_warp_index();
   NormGroup norm(job.norm, first_group);
-  await_inputs();
-  float4 values = norm.load(row);
-  const float2 square_sums = load_square_sums(job.norm.square_sums, row, job.norm.width);
-  const int place = job.tasks.place(row, choice);
-  int expert = 0;
-  if constexpr (routes) {
-    if (!shared || blockIdx.x == 0) expert = __shfl_sync(whole_warp, route_together(job, row, shared).expert, choice);
-  } else if (!shared) {
-    expert = job.tasks.experts[row * chosen + choice];
-  }
-  const float divisor = inverse_rms(square_sums, job.norm.width, job.norm.epsilon);
-  values = norm.weighted(values);
-  for (int group = first_group; group < gate.group_count; group += gridDim.x * task_warps) {
-    const int scale_offset = expert * gate.group_count * group_size;
-    const OperandWriter gate_writer(gate, group, scale_offset);
-    const OperandWriter up_writer(up, group, scale_offset);
-    if (routes && !shared && job.upcoming[0].weights != nullptr && lane_index() == 0) {
-      for (const DeviceMatrix& stack : job.upcoming) prefetch_expert(stack, expert, group, gate.group_count);
+  rehearse_and_run(job.tasks.rehearses, [&](bool live) {
+    float4 values = norm.load(row);
+    const float2 square_sums = load_square_sums(job.norm.square_sums, row, job.norm.width);
+    const int place = job.tasks.place(row, choice);
+    int expert = 0;
+    if constexpr (routes) {
+      if (!shared || blockIdx.x == 0)
+        expert = __shfl_sync(whole_warp, route_together(job, row, shared, live).expert, choice);
+    } else if (!shared) {
+      expert = job.tasks.experts[row * chosen + choice];
     }
-    const NormGroup following(job.norm, group + gridDim.x * task_warps);
-    const float4 next = following.load(row);
-    gate_writer.write(place, values * divisor);
-    if (up.values != gate.values) up_writer.write(place, values * divisor);
-    values = following.weighted(next);
-  }
+    const float divisor = inverse_rms(square_sums, job.norm.width, job.norm.epsilon);
+    values = norm.weighted(values);
+    for (int group = first_group; group < gate.group_count; group += gridDim.x * task_warps) {
+      const int scale_offset = expert * gate.group_count * group_size;
+      const OperandWriter gate_writer(gate, group, scale_offset);
+      const OperandWriter up_writer(up, group, scale_offset);
+      if (routes && live && !shared && job.upcoming[0].weights != nullptr && lane_index() == 0) {
+        for (const DeviceMatrix& stack : job.upcoming) prefetch_expert(stack, expert, group, gate.group_count);
+      }
+      const NormGroup following(job.norm, group + gridDim.x * task_warps);
+      const float4 next = following.load(row);
+      gate_writer.write(place, values * divisor, live);
+      if (up.values != gate.values) up_writer.write(place, values * divisor, live);
+      values = following.weighted(next);
+    }
+  });
 }
 
 struct ActivateJob {

@@ -8,7 +8,7 @@ namespace pergola::cuda {
 // Where a matrix wants its input.
 struct OperandView {
   std::byte* values = nullptr;
-  // [group][row_capacity]: the group's scale, and for bytes also scale * (their sum), which mul1's offset multiplies.
+  // [group][row_capacity]: what a group's dot products are multiplied by, and for bytes what is then added to them.
   float2* group_scales = nullptr;
   const __half* input_scales = nullptr;  // Null unless the inputs are rotated.
   int row_capacity = 0;
@@ -63,8 +63,9 @@ class OperandWriter {
     const float scale = warp_magnitude(magnitude(values)) * (1 / view_.peak());
     const uint32_t bytes = store_operand<fragment_offset>(view_, row, group_, values, scale, live);
     const int sum = __reduce_add_sync(whole_warp, __dp4a(static_cast<int>(bytes), 0x01010101, 0));
+    const float factor = view_.form == OperandForm::bytes ? scale * mul1_slope : scale;
     store_if(live && lane_index() == 0, view_.group_scales + group_ * view_.row_capacity + row,
-             uint2{__float_as_uint(scale), __float_as_uint(scale * sum)});
+             uint2{__float_as_uint(factor), __float_as_uint(scale * mul1_offset * sum)});
   }
 
   // The first step of `write`, for a caller that scales whole rows.

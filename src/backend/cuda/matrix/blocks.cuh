@@ -68,12 +68,15 @@ __device__ __forceinline__ uint32_t nibbles(const uint32_t (&words)[4], int i) {
 // Looks those 32 codes up in a table of 16 bytes.
 template <uint4 table>
 __device__ __forceinline__ void look_up(const uint32_t (&words)[4], const Affine& affine, HalfRun& weights) {
+  // Adding this zero keeps the words in registers. As constants they would be moved into one for every permute.
+  const uint32_t first_word = table.x + threadIdx.y;
+  const uint32_t third_word = table.z + threadIdx.y;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const uint32_t indices = words[i] & 0x77777777;
     const uint32_t choice = (words[i] >> 1 & 0x44444444) | 0x32103210;
     const auto four = [&](uint32_t index, uint32_t which) {
-      return permute_bytes(permute_bytes(table.x, table.y, index), permute_bytes(table.z, table.w, index), which);
+      return permute_bytes(permute_bytes(first_word, table.y, index), permute_bytes(third_word, table.w, index), which);
     };
     const uint32_t first = four(indices, choice);
     const uint32_t second = four(indices >> 16, choice >> 16);

@@ -29,9 +29,7 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   job.grid_bytes = grid_bytes(shape.type);
   job.unit_count = shape.unit_count();
   job.tile_count = task.groups != nullptr ? task.group_count * (group_size / tile_outputs) : shape.tile_count();
-  const bool roomy = queue.shared_bytes_limit >= 2 * narrow_warps * large_ring_bytes && job.grid_bytes <= 4096;
-  job.stage_count = ring_stages(shape.unit_bytes(), roomy ? large_ring_bytes : small_ring_bytes);
-  job.stage_count = std::min({job.stage_count, 5, knob("STAGES", 5)});
+  job.stage_count = ring_stages(shape.unit_bytes(), queue.shared_bytes_limit > 128 << 10);
   job.prefetch_units = knob("AHEAD", 0) / shape.unit_bytes();
   job.team_shift = std::bit_width(static_cast<unsigned>(std::min(job.tile_count, narrow_warps) - 1));
   job.strip_count = divide_up(job.tile_count, 1 << job.team_shift);
@@ -59,7 +57,9 @@ void share_card(const Queue& queue, std::span<const NarrowTask> tasks, std::span
   size_t weights = 0;
   for (const NarrowTask& task : tasks)
     weights += static_cast<size_t>(task.matrix.shape.outputs) * task.matrix.shape.inputs;
-  const bool twice = weights > knob("TWICE", 2000) * size_t{1000000} && tasks.size() <= 2;
+  const bool twice = tasks[0].experts != nullptr
+                         ? knob("XT", 0)
+                         : weights > knob("TWICE", 80) * size_t{1000000} && tasks.size() <= knob("SIB", 2);
   int free_blocks = queue.multiprocessor_count * (twice ? 2 : 1);
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].batch_blocks = 1;
@@ -128,8 +128,7 @@ void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool
                    .output_count = job.groups != nullptr ? job.stride : matrix.shape.outputs,
                    .output_scales = matrix.output_scales};
   }
-  if (block_count <= queue.multiprocessor_count)
-    shared_bytes = std::max(shared_bytes, std::min(queue.shared_bytes_limit, 115 * 1024));
+  if (block_count <= queue.multiprocessor_count) shared_bytes = std::max(shared_bytes, queue.shared_bytes_limit / 2);
   (batch_rows <= 8 ? launch_narrow_8 : launch_narrow_16)(queue, {block_count, narrow_warps * 32, shared_bytes}, launch);
 }
 

@@ -6,11 +6,12 @@ namespace pergola::cuda {
 
 inline constexpr int narrow_warps = 8;
 
-// A warp's ring. The large one lets two blocks share 228 KB; the small one fits 99 KB beside the largest grid.
-inline constexpr int large_ring_bytes = 13440;
-inline constexpr int small_ring_bytes = 10240;
-
-constexpr int ring_stages(int unit_bytes, int ring_bytes) { return ring_bytes / unit_bytes; }
+// The units in a warp's ring. More are no quicker, and hold up the loads of the kernel that runs while they arrive. The
+// largest units get two only where a block may have more than 99 KB.
+constexpr int ring_stages(int unit_bytes, bool roomy) {
+  if (unit_bytes > (roomy ? 7000 : 6000)) return 1;
+  return unit_bytes > 3200 ? 2 : 3;
+}
 
 // Team i takes the units from i * work / team_count on.
 constexpr unsigned team_of_unit(unsigned unit, unsigned work, unsigned team_count) {

@@ -9,110 +9,9 @@
 // where a range ends inside a strip the sums are left in parts for the reader to add.
 namespace pergola::cuda {
 
-// A lane's share of one group of the operand: 32 inputs of row g in each tile of 8 rows, and the scales of the rows
-// 2t and 2t + 1, whose sums it holds.
-template <int row_tiles>
-struct OperandFragment {
-  uint4 values[row_tiles][4];
-  float2 scales[row_tiles][2];
-};
-
-template <int element_bytes, int row_tiles>
-class OperandCursor {
- public:
-  __device__ __forceinline__ OperandCursor(const NarrowJob& job, int first_row, int last_row) : job_(job) {
-    group_bytes_ = job.row_capacity * group_size * element_bytes;
-#pragma unroll
-    for (int i = 0; i < row_tiles; ++i) {
-      const int quad = lane_index() & 3;
-      const int row = min(first_row + 8 * i + lane_index() / 4, last_row);
-      value_offsets_[i] = fragment_offset(row, 0, 16 * quad, element_bytes, job.row_capacity);
-      scale_rows_[i][0] = min(first_row + 8 * i + 2 * quad, last_row);
-      scale_rows_[i][1] = min(first_row + 8 * i + 2 * quad + 1, last_row);
-    }
-  }
-
-  __device__ __forceinline__ void load(int group, OperandFragment<row_tiles>& fragment) const {
-    const std::byte* values = job_.operand + group * group_bytes_;
-    const float2* scales = job_.group_scales + group * job_.row_capacity;
-#pragma unroll
-    for (int i = 0; i < row_tiles; ++i) {
-      const auto* pieces = reinterpret_cast<const uint4*>(values + value_offsets_[i]);
-#pragma unroll
-      for (int piece = 0; piece < 2 * element_bytes; ++piece) fragment.values[i][piece] = pieces[32 * piece];
-      fragment.scales[i][0] = scales[scale_rows_[i][0]];
-      fragment.scales[i][1] = scales[scale_rows_[i][1]];
-    }
-  }
-
- private:
-  const NarrowJob& job_;
-  uint32_t group_bytes_;
-  uint32_t value_offsets_[row_tiles];
-  int scale_rows_[row_tiles][2];
-};
-
-__device__ __forceinline__ uint32_t word_of(const uint4& words, int index) {
-  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
-}
-
-// totals += one group's products.
-template <typename Format, int row_tiles>
-__device__ __forceinline__ void accumulate(const Format& format, const OperandFragment<row_tiles>& operand,
-                                           float (&totals)[2][row_tiles][4]) {
-  if constexpr (Format::shape.sums_bytes()) {
-    // A mul1 weight is affine in the sum of its hash's bytes. Against inputs repeated four times, the tensor core
-    // takes that sum and the dot product at once.
-    int sums[2][row_tiles][4] = {};
-#pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      uint32_t hashes[2][2][16];
-      format.hashes(0, part, hashes[0]);
-      format.hashes(1, part, hashes[1]);
-#pragma unroll
-      for (int i = 0; i < 16; i += 2) {
-#pragma unroll
-        for (int rows = 0; rows < row_tiles; ++rows) {
-          const uint32_t inputs = word_of(operand.values[rows][part], i / 4);
-          const uint32_t first = __byte_perm(inputs, 0, 0x1111 * (i % 4));
-          const uint32_t second = __byte_perm(inputs, 0, 0x1111 * (i % 4 + 1));
-#pragma unroll
-          for (int tile = 0; tile < 2; ++tile) {
-            const auto& h = hashes[tile];
-            mma_mixed_bytes(sums[tile][rows], {h[0][i], h[1][i], h[0][i + 1], h[1][i + 1]}, first, second);
-          }
-        }
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 8 * row_tiles; ++i) {
-      const float2 scale = operand.scales[i / 8][i % 2];
-      float& total = totals[i / 4 % 2][i / 8][i % 4];
-      const auto sum = static_cast<float>(sums[i / 4 % 2][i / 8][i % 4]);
-      total = __fadd_rn(total, fmaf(sum, __fmul_rn(scale.x, mul1_slope), __fmul_rn(scale.y, mul1_offset)));
-    }
-  } else {
-#pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-      HalfRun weights[2];
-      format.halves(tile, weights);
-#pragma unroll
-      for (int rows = 0; rows < row_tiles; ++rows) {
-        float sums[4] = {};
-#pragma unroll
-        for (int i = 0; i < 16; i += 2) {
-          const uint4& inputs = operand.values[rows][i / 4];
-          mma_half(sums, {weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1]}, word_of(inputs, i % 4),
-                   word_of(inputs, i % 4 + 1));
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          totals[tile][rows][i] = fmaf(sums[i], operand.scales[rows][i % 2].x, totals[tile][rows][i]);
-        }
-      }
-    }
-  }
-}
+// Hides where a value came from. The main loop is bound by its instruction count, and the compiler would otherwise
+// save a register by computing the value afresh in every round.
+__device__ __forceinline__ uint32_t held(uint32_t value) { return __shfl_sync(whole_warp, value, lane_index()); }
 
 // A warp's share of a job. All of it is the same in every lane.
 struct WarpRange {
@@ -123,79 +22,189 @@ struct WarpRange {
   int first_row, last_row;
 };
 
+// A lane's share of one group of the operand: 32 inputs of row g in each tile of 8 rows, in pieces of 16 bytes, and the
+// scales of rows 2t and 2t + 1, whose sums it holds. Each piece is replaced by the next group's as soon as it is used.
+template <int element_bytes, int row_tiles>
+class OperandStream {
+ public:
+  static constexpr int piece_count = 2 * element_bytes;
+
+  __device__ __forceinline__ OperandStream(const NarrowJob& job, const WarpRange& range, int group)
+      : value_step_(held(job.row_capacity * group_size * element_bytes / 16)), scale_step_(held(job.row_capacity)) {
+    const int quad = lane_index() & 3;
+#pragma unroll
+    for (int i = 0; i < row_tiles; ++i) {
+      const int row = min(range.first_row + 8 * i + lane_index() / 4, range.last_row);
+      values_[i] = reinterpret_cast<const uint4*>(
+          job.operand + fragment_offset(row, group, 16 * quad, element_bytes, job.row_capacity));
+    }
+    // Rows past the last have sums that are never stored, so any scale will do for them.
+    scales_ = job.group_scales + group * job.row_capacity + range.first_row + 2 * quad;
+  }
+
+  __device__ __forceinline__ void start() {
+#pragma unroll
+    for (int piece = 0; piece < piece_count; ++piece) advance(piece);
+  }
+
+  __device__ __forceinline__ uint32_t word(int rows, int piece, int index) const {
+    const uint4& words = pieces_[rows][piece];
+    return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+  }
+
+  // After the last group this reads the next part of the workspace, to no effect.
+  __device__ __forceinline__ void advance(int piece) {
+#pragma unroll
+    for (int i = 0; i < row_tiles; ++i) {
+      pieces_[i][piece] = values_[i][32 * piece];
+      if (piece == piece_count - 1) values_[i] += value_step_;
+    }
+  }
+
+  __device__ __forceinline__ void next_scales(float2 (&scales)[row_tiles][2]) {
+#pragma unroll
+    for (int i = 0; i < 2 * row_tiles; ++i) scales[i / 2][i % 2] = scales_[i / 2 * 8 + i % 2];
+    scales_ += scale_step_;
+  }
+
+ private:
+  uint4 pieces_[row_tiles][piece_count];
+  const uint4* values_[row_tiles];
+  const float2* scales_;
+  uint32_t value_step_, scale_step_;
+};
+
+template <int row_tiles>
+struct Totals {
+  float sums[2][row_tiles][4];  // [tile of 16 outputs][tile of 8 rows]
+  float offsets[row_tiles][2];  // What mul1 adds to all the sums of a row.
+};
+
+// totals += one group's products.
+template <typename Format, int element_bytes, int row_tiles>
+__device__ __forceinline__ void accumulate(const Format& format, OperandStream<element_bytes, row_tiles>& operand,
+                                           Totals<row_tiles>& totals) {
+  float2 scales[row_tiles][2];
+  operand.next_scales(scales);
+  std::conditional_t<element_bytes == 1, int, float> sums[2][row_tiles][4] = {};
+  if constexpr (element_bytes == 1) {
+    // A mul1 weight is affine in the sum of its hash's bytes. Against inputs repeated four times, the tensor core
+    // takes that sum and the dot product at once.
+#pragma unroll
+    for (int piece = 0; piece < 2; ++piece) {
+      uint32_t hashes[2][2][16];
+      format.hashes(0, piece, hashes[0]);
+      format.hashes(1, piece, hashes[1]);
+#pragma unroll
+      for (int i = 0; i < 16; i += 2) {
+#pragma unroll
+        for (int rows = 0; rows < row_tiles; ++rows) {
+          const uint32_t inputs = operand.word(rows, piece, i / 4);
+          const uint32_t first = __byte_perm(inputs, 0, 0x1111 * (i % 4));
+          const uint32_t second = __byte_perm(inputs, 0, 0x1111 * (i % 4 + 1));
+#pragma unroll
+          for (int tile = 0; tile < 2; ++tile) {
+            const auto& h = hashes[tile];
+            mma_mixed_bytes(sums[tile][rows], {h[0][i], h[1][i], h[0][i + 1], h[1][i + 1]}, first, second);
+          }
+        }
+      }
+      operand.advance(piece);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * row_tiles; ++i) totals.offsets[i / 2][i % 2] += scales[i / 2][i % 2].y;
+  } else {
+    HalfRun weights[2][2];
+    format.halves(0, weights[0]);
+    format.halves(1, weights[1]);
+#pragma unroll
+    for (int i = 0; i < 16; i += 2) {
+#pragma unroll
+      for (int j = 0; j < 2 * row_tiles; ++j) {
+        const auto& w = weights[j % 2];
+        mma_half(sums[j % 2][j / 2], {w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]}, operand.word(j / 2, i / 4, i % 4),
+                 operand.word(j / 2, i / 4, i % 4 + 1));
+      }
+      if (i % 4 == 2) operand.advance(i / 4);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 8 * row_tiles; ++i) {
+    float& total = totals.sums[i / 4 % 2][i / 8][i % 4];
+    total = fmaf(static_cast<float>(sums[i / 4 % 2][i / 8][i % 4]), scales[i / 8][i % 2].x, total);
+  }
+}
+
 // A warp's queue of units on their way into shared memory.
 template <int unit_bytes>
 class WeightRing {
  public:
   __device__ __forceinline__ WeightRing(const NarrowJob& job, const WarpRange& range, std::byte* ring)
-      : job_(job), range_(range), ring_(ring) {
+      : job_(job), range_(range), first_(held(shared_address(ring) + 16 * lane_index())), place_(first_) {
     seek();
 #pragma unroll 1
-    for (int i = 0; i < job.stage_count; ++i) refill();
-    const int ahead = min(min(range_.count, job.unit_count - range_.unit), job.prefetch_units);
-    if (ahead > 0 && lane_index() == 0) prefetch(source_, ahead * unit_bytes);
+    for (int i = 0; i < stage_count(); ++i) refill();
+    if (left_ > 0 && job.prefetch_units > 0 && lane_index() == 0)
+      prefetch(source_, min(left_, job.prefetch_units) * unit_bytes);
   }
 
   // The oldest unit, once it is there.
   __device__ __forceinline__ const std::byte* front() const {
-    if (job_.stage_count == 3) {
-      await_copies<2>();
-    } else if (job_.stage_count == 2) {
-      await_copies<1>();
-    } else if (job_.stage_count >= 5) {
-      await_copies<4>();
-    } else if (job_.stage_count == 4) {
-      await_copies<3>();
+    if (stage_count() == most_stages) {
+      await_copies<most_stages - 1>();
     } else {
       await_copies<0>();
     }
     __syncwarp();
-    return ring_ + offset_;
+    return static_cast<const std::byte*>(__cvta_shared_to_generic(place_ - 16 * lane_index()));
   }
 
   // Replaces the oldest unit with the next of the range.
   __device__ __forceinline__ void refill() {
     __syncwarp();
-    if (range_.count > 0) {
-      const uint32_t destination = shared_address(ring_ + offset_) + 16 * lane_index();
 #pragma unroll
-      for (int i = 0; i < unit_bytes; i += 512) {
-        // No evict-first hint: with one, ptxas 13.0 turns some of these copies into illegal instructions.
-        if (i + 512 <= unit_bytes || i + 16 * lane_index() < unit_bytes) copy_async(destination + i, source_ + i);
-      }
-      source_ += unit_bytes;
-      --range_.count;
-      if (++range_.unit == job_.unit_count) {
-        range_.unit = 0;
-        ++range_.strip;
-        seek();
-      }
+    for (int i = 0; i < unit_bytes; i += 512) {
+      // No evict-first hint: with one, ptxas 13.0 turns some of these copies into illegal instructions.
+      if (left_ > 0 && (i + 512 <= unit_bytes || i + 16 * lane_index() < unit_bytes))
+        copy_async(place_ + i, source_ + i);
     }
     commit_copies();
-    offset_ += unit_bytes;
-    if (offset_ == job_.stage_count * unit_bytes) offset_ = 0;
+    source_ += unit_bytes;
+    place_ = place_ == first_ + (stage_count() - 1) * unit_bytes ? first_ : place_ + unit_bytes;
+    if (--left_ == 0) seek();
   }
 
  private:
+  static constexpr int most_stages = ring_stages(unit_bytes, true);
+
+  __device__ __forceinline__ int stage_count() const {
+    return most_stages == ring_stages(unit_bytes, false) ? most_stages : job_.stage_count;
+  }
+
+  // Moves to the range's next strip.
   __device__ __forceinline__ void seek() {
     // A warp past the last tile repeats that one, and stores nothing.
     unsigned tile = min((range_.strip << job_.team_shift) + range_.member, job_.tile_count - 1);
     if (job_.groups != nullptr) tile = __ldg(job_.groups + tile / 4) * 4 + tile % 4;
     source_ =
         range_.weights + static_cast<size_t>(tile * job_.unit_count + range_.unit) * unit_bytes + 16 * lane_index();
+    left_ = min(range_.count, job_.unit_count - range_.unit);
+    range_.count -= left_;
+    range_.unit = 0;
+    ++range_.strip;
   }
 
   const NarrowJob& job_;
-  WarpRange range_;  // What is still to be asked for.
+  WarpRange range_;  // What is still to be sought.
   const std::byte* source_;
-  std::byte* ring_;
-  int offset_ = 0;
+  uint32_t first_, place_;
+  int left_;  // Of the current strip.
 };
 
 // Stores a tile's totals as one part of its sums, and zeros for the later parts if it is the strip's last.
 template <int row_tiles>
 __device__ __forceinline__ void store_totals(const NarrowJob& job, const WarpRange& range, bool last,
-                                             float (&totals)[2][row_tiles][4]) {
+                                             const Totals<row_tiles>& totals) {
   const int tile = (range.strip << job.team_shift) + range.member;
   if (tile >= job.tile_count) return;
   // Read afresh, so that the addresses below are not computed ahead and held in registers through the main loop.
@@ -206,7 +215,9 @@ __device__ __forceinline__ void store_totals(const NarrowJob& job, const WarpRan
     const int row = range.first_row + i / 2 * 8 + 2 * (lane & 3) + i % 2;
     if (row > range.last_row) continue;
     const unsigned offset = range.part * job.part_stride + row * job.stride + tile * tile_outputs + lane / 4;
-    const auto total = [&](int j) { return totals[j / 2][i / 2][j % 2 * 2 + i % 2]; };
+    const auto total = [&](int j) {
+      return totals.sums[j / 2][i / 2][j % 2 * 2 + i % 2] + totals.offsets[i / 2][i % 2];
+    };
     if (job.half_sums) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) (static_cast<__half*>(job.sums) + offset)[8 * j] = __float2half(total(j));
@@ -230,33 +241,26 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
   constexpr int unit_groups = Format::shape.unit_groups();
   WeightRing<unit_bytes> ring(job, range,
                               shared + grid_bytes(Format::shape.type) + warp * job.stage_count * unit_bytes);
-  const OperandCursor<Format::shape.sums_bytes() ? 1 : 2, row_tiles> cursor(job, range.first_row, range.last_row);
-  await_inputs();
-
-  OperandFragment<row_tiles> next;
-  cursor.load(range.unit * unit_groups, next);
   for (; range.count > 0; ++range.strip, range.unit = 0, range.part = 0) {
-    const int end = min(range.unit + range.count, job.unit_count);
-    range.count -= end - range.unit;
-    float totals[2][row_tiles][4] = {};
+    const int unit_count = min(range.count, job.unit_count - range.unit);
+    range.count -= unit_count;
+    OperandStream<Format::shape.sums_bytes() ? 1 : 2, row_tiles> operand(job, range, range.unit * unit_groups);
+    await_inputs();
+    operand.start();
+    Totals<row_tiles> totals = {};
 #pragma unroll 1
-    for (int unit = range.unit; unit < end; ++unit) {
+    for (int left = unit_count; left > 0; --left) {
       const std::byte* front = ring.front();
 #pragma unroll 1
-      for (int group = 0; group < unit_groups; ++group) {
-        const OperandFragment<row_tiles> operand = next;
-        const bool wraps = group + 1 == unit_groups && unit + 1 == job.unit_count;
-        cursor.load(wraps ? 0 : unit * unit_groups + group + 1, next);
+      for (int group = 0; group < unit_groups; ++group)
         accumulate(Format({front, shared, group, job.hash}), operand, totals);
-      }
       ring.refill();
     }
-    store_totals(job, range, end == job.unit_count, totals);
+    store_totals(job, range, range.unit + unit_count == job.unit_count, totals);
   }
 }
 
-// Two blocks share a multiprocessor, the running kernel's and the next one's, and leave registers for what lies
-// between.
+// Two blocks fit on a multiprocessor, and with 8 rows leave registers for the small kernel that follows.
 template <int row_tiles>
 __global__ void __maxnreg__(row_tiles == 1 ? 96 : 128) narrow_kernel(const __grid_constant__ NarrowLaunch launch) {
   extern __shared__ __align__(16) std::byte shared[];
@@ -282,6 +286,7 @@ __global__ void __maxnreg__(row_tiles == 1 ? 96 : 128) narrow_kernel(const __gri
   range.last_row = min(range.first_row + job.batch_rows, job.row_count) - 1;
 
   stage_grid(shared, job.grid, job.grid_bytes);
+  if (range.count == 0) return await_inputs();
   if (job.experts != nullptr) {
     await_inputs();
     const int expert = __shfl_sync(whole_warp, job.experts[batch], 0);

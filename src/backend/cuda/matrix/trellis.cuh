@@ -47,12 +47,16 @@ class Trellis {
     return __funnelshift_l(end / 2 < 2 * half_bits ? words_[end / 2] : 0, end > 1 ? words_[end / 2 - 1] : 0, 16);
   }
 
-  static constexpr int window_end(int position) { return 32 + (position + 1) * half_bits / 2; }
+  static constexpr int window_end(int position) { return (64 + (position + 1) * half_bits) / 2; }
+
+  // Each window's first byte is the second of an earlier one, which also has zeros to offer.
+  static constexpr bool overlap_by_bytes = 16 % half_bits == 0;
 
   // Where the register ends from which a window is cut. Windows a whole number of bytes apart share one shifted
   // register by threes, so that most cost a single byte permute.
   static constexpr int register_end(int position) {
     const int end = window_end(position);
+    if (overlap_by_bytes) return round_up(end - end % 8, 32) + end % 8;
     if (end % 8 == 0) return end % 32 == 8 ? end : round_up(end, 32);
     int first = 0;
     while (window_end(first) % 8 != end % 8) ++first;
@@ -65,6 +69,7 @@ class Trellis {
     constexpr int shift = end - window_end(position);
     uint32_t bits = stream[end / 32 - 1];
     if constexpr (end % 32 != 0) bits = __funnelshift_l(stream[end / 32], bits, end % 32);
+    if constexpr (shift == 24) return permute_bytes(bits, window<position - 16 / half_bits>(stream), 0x6643);
     if constexpr (shift == 8) return __byte_perm(bits, 0, 0x4421);
     return shift == 0 ? bits & 0xFFFF : bits >> 16;
   }
