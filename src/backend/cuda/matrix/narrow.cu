@@ -59,7 +59,7 @@ void share_card(const Queue& queue, std::span<const NarrowTask> tasks, std::span
     weights += static_cast<size_t>(task.matrix.shape.outputs) * task.matrix.shape.inputs;
   const bool twice = tasks[0].experts != nullptr
                          ? knob("XT", 0)
-                         : weights > knob("TWICE", 80) * size_t{1000000} && tasks.size() <= knob("SIB", 2);
+                         : weights > knob("TWICE", 80) * size_t{1000000} && std::ssize(tasks) <= knob("SIB", 2);
   int free_blocks = queue.multiprocessor_count * (twice ? 2 : 1);
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].batch_blocks = 1;
