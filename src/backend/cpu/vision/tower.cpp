@@ -67,8 +67,7 @@ class CpuTower final : public TowerDevice {
     const TowerPart& part = weights_.parts[index];
     if (part.kind == TowerPart::Kind::embedding)
       std::ranges::copy(decode_matrix(part.positions), space_.positions.data);
-    packed_.push_back({PackedProjection(part.inputs, space_.matrices[index][0], pool_),
-                       PackedProjection({&part.output, 1}, space_.matrices[index][1], pool_)});
+    packed_.push_back({pack(part.inputs, space_.matrices[index][0]), pack({part.output}, space_.matrices[index][1])});
   }
 
   void begin(const Image& image) override {
@@ -179,6 +178,12 @@ class CpuTower final : public TowerDevice {
   const TowerPart& part() const { return weights_.parts[index_]; }
   int row_count() const { return count_ / part().row_patches(); }
   size_t head_offset(int head) const { return static_cast<size_t>(head) * grid_.count() * head_size_; }
+
+  // The multiplier takes no biases: `project` adds them.
+  PackedProjection pack(std::vector<Matrix> matrices, std::byte* memory) {
+    for (Matrix& matrix : matrices) matrix.bias.clear();
+    return {matrices, memory, pool_};
+  }
 
   template <typename Body>
   void each_patch(const Body& body) {
