@@ -207,6 +207,7 @@ class CudaBackend final : public Backend {
     ProductView logits;
     std::optional<Mixture> mixture;
     std::optional<OperandView> plain_operand;
+    int norm_count = 0;  // Norms take turns with two sets of square sums, since one may finish a product of the last.
     bool divisor_pending = false;
     bool residual_is_zero = false;
   };
@@ -218,7 +219,8 @@ class CudaBackend final : public Backend {
 
   Norm norm(const float* weight) const {
     return {reinterpret_cast<float*>(workspace_.residual.data()),
-            reinterpret_cast<float*>(workspace_.square_sums.data()),
+            reinterpret_cast<float*>(workspace_.square_sums.data() +
+                                     flow_.norm_count % 2 * workspace_.square_sums.size() / 2),
             weight,
             shape_.config.hidden_size,
             shape_.config.norm_epsilon,
@@ -227,6 +229,7 @@ class CudaBackend final : public Backend {
 
   // Adds what is due to the residual, and starts its norm.
   void add(const Projection* last, const float* weight, const Operands& targets) {
+    ++flow_.norm_count;
     if (flow_.mixture) {
       prepare_norm(*queue_, row_count(), *flow_.mixture, norm(weight), targets);
     } else {

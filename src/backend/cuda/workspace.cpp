@@ -65,7 +65,7 @@ WorkspaceParts<size_t> workspace_sizes(const WorkspaceShape& shape) {
   sizes.grids = 64 << 10;
   sizes.embeddings = max_narrow_rows * widths.hidden * sizeof(float);
   sizes.residual = rows * widths.hidden * sizeof(float);
-  sizes.square_sums = rows * max_hidden_groups * sizeof(float);
+  sizes.square_sums = 2 * rows * max_hidden_groups * sizeof(float);
   sizes.row_scales = 4 * capacity * sizeof(float);
   sizes.routing = experts.count == 0 ? 0 : (4 * routed + capacity) * sizeof(int32_t);
   sizes.plain_operand = rows * widths.mixed * half_bytes;

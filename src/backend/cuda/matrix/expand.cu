@@ -12,7 +12,7 @@ struct ExpandJob {
   const std::byte* grid;
   std::byte* destination;
   CodebookHash hash;
-  int format, grid_bytes, unit_count, total_units, output_capacity;
+  int format, grid_bytes, unit_count, tile_count, output_capacity;
   bool bytes;
 };
 
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(expand_warps * 32) expand_kernel(const __grid_
   stage_grid(shared, job.grid, job.grid_bytes);
   const int warp = uniform_warp_index();
   const int first = (blockIdx.x * expand_warps + warp) * warp_units;
-  const int count = min(warp_units, job.total_units - first);
+  const int count = min(warp_units, job.tile_count * job.unit_count - first);
   visit_format(job.format, [&](auto identity) {
     using Format = typename decltype(identity)::type;
     constexpr int unit_bytes = Format::shape.unit_bytes();
@@ -79,9 +79,12 @@ __global__ void __launch_bounds__(expand_warps * 32) expand_kernel(const __grid_
     constexpr int unit_groups = Format::shape.unit_groups();
 #pragma unroll 1
     for (int i = 0; i < count * unit_groups; ++i) {
-      const int unit = first + i / unit_groups;
+      const unsigned index = first + i / unit_groups;
+      const unsigned band = index / (band_tiles * job.unit_count);
+      const unsigned within = index - band * band_tiles * job.unit_count;
+      const unsigned width = band_width(band, job.tile_count);
       expand_group(job, Format({units + i / unit_groups * unit_bytes, shared, i % unit_groups, job.hash}),
-                   unit / job.unit_count, unit % job.unit_count * unit_groups + i % unit_groups);
+                   band * band_tiles + within % width, within / width * unit_groups + i % unit_groups);
     }
   });
 }
@@ -95,7 +98,7 @@ void expand(const Queue& queue, const DeviceMatrix& matrix, const WideJob& job, 
                      grid_bytes(shape.type) + expand_warps * warp_units * shape.unit_bytes()};
   launch(queue, expand_kernel, grid,
          {matrix.weights, matrix.grid, destination, codebook_hash(shape.codebook), format_number(shape),
-          grid_bytes(shape.type), shape.unit_count(), total_units, job.output_capacity, job.bytes});
+          grid_bytes(shape.type), shape.unit_count(), shape.tile_count(), job.output_capacity, job.bytes});
 }
 
 }  // namespace pergola::cuda

@@ -50,8 +50,8 @@ __global__ void repack_blocks_kernel(const __grid_constant__ RepackJob job) {
   await_inputs();
   const PackedShape& shape = job.shape;
   const int tile = job.first + blockIdx.y;
-  std::byte* unit =
-      job.destination + (static_cast<size_t>(tile) * shape.unit_count() + blockIdx.x) * shape.unit_bytes();
+  std::byte* unit = job.destination +
+                    size_t{unit_index(tile, blockIdx.x, shape.tile_count(), shape.unit_count())} * shape.unit_bytes();
   const int row_count = min(tile_outputs, shape.outputs - tile * tile_outputs);
   if (shape.type == TensorType::f16) {
     for (int i = threadIdx.x; i < row_count * group_size; i += load_threads) {
@@ -89,8 +89,8 @@ __global__ void repack_trellis_kernel(const __grid_constant__ RepackJob job) {
   await_inputs();
   const PackedShape& shape = job.shape;
   const int half_bits = shape.half_bits;
-  const size_t unit_index = static_cast<size_t>(blockIdx.x) * shape.unit_count() + job.first + blockIdx.y;
-  auto* unit = reinterpret_cast<uint16_t*>(job.destination + unit_index * shape.unit_bytes());
+  const size_t index = unit_index(blockIdx.x, job.first + blockIdx.y, shape.tile_count(), shape.unit_count());
+  auto* unit = reinterpret_cast<uint16_t*>(job.destination + index * shape.unit_bytes());
   const int chunk_halves = 2 * trellis_chunk_words(half_bits);
   for (int i = threadIdx.x; i < shape.unit_bytes() / 2; i += load_threads) {
     const int lane = i / chunk_halves % 32;

@@ -30,7 +30,8 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   job.unit_count = shape.unit_count();
   job.tile_count = task.groups != nullptr ? task.group_count * (group_size / tile_outputs) : shape.tile_count();
   job.stage_count = ring_stages(shape.unit_bytes(), queue.shared_bytes_limit > 128 << 10);
-  job.prefetch_units = knob("AHEAD", 0) / shape.unit_bytes();
+  job.stored_tiles = shape.tile_count();
+  job.policy = knob("EVICT", 1) ? 0x12F0000000000000 : 0x1000000000000000;
   job.team_shift = std::bit_width(static_cast<unsigned>(std::min(job.tile_count, narrow_warps) - 1));
   job.strip_count = divide_up(job.tile_count, 1 << job.team_shift);
   job.batch_rows = task.experts != nullptr ? task.expert_rows : narrow_rows;
@@ -118,7 +119,8 @@ void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool
     const size_t bytes = static_cast<size_t>(job.part_count) * job.part_stride * (whole ? 2 : 4);
     if (bytes > sums.size()) fail("the workspace is too small for a product of {} outputs", matrix.shape.outputs);
     sums = sums.subspan(bytes);
-    shared_bytes = std::max(shared_bytes, job.grid_bytes + narrow_warps * job.stage_count * matrix.shape.unit_bytes());
+    shared_bytes = std::max(
+        shared_bytes, ring_barrier_bytes + job.grid_bytes + narrow_warps * job.stage_count * matrix.shape.unit_bytes());
     batch_rows = std::max(batch_rows, std::min(job.batch_rows, job.row_count));
     products[i] = {.sums = job.sums,
                    .stride = job.stride,

@@ -13,6 +13,9 @@ constexpr int ring_stages(int unit_bytes, bool roomy) {
   return unit_bytes > 3200 ? 2 : 3;
 }
 
+inline constexpr int max_ring_stages = 4;
+inline constexpr int ring_barrier_bytes = narrow_warps * max_ring_stages * 8;
+
 // Team i takes the units from i * work / team_count on.
 constexpr unsigned team_of_unit(unsigned unit, unsigned work, unsigned team_count) {
   return ((unit + 1) * team_count - 1) / work;
@@ -27,8 +30,9 @@ struct NarrowJob {
   const int32_t* groups;
   void* sums;
   size_t expert_bytes;
+  uint64_t policy;
   CodebookHash hash;
-  int format, grid_bytes, unit_count, tile_count, stage_count, prefetch_units;
+  int format, grid_bytes, unit_count, tile_count, stored_tiles, stage_count;
   int team_shift;  // A team has 2^team_shift warps, and a strip as many tiles.
   int strip_count, team_count, batch_blocks, batch_rows;
   int end_block;  // The job's blocks end here.

@@ -1,26 +1,13 @@
 #pragma once
 
 #include "backend/cuda/matrix/formats.cuh"
-#include "backend/cuda/matrix/narrow_job.cuh"
+#include "backend/cuda/matrix/weight_ring.cuh"
 
 // Each warp streams its own tile of 32 outputs through a private ring in shared memory, so there are no barriers, and
 // the ring fills before await_inputs, while earlier kernels still run. Neighbouring warps form a team that walks the
 // same inputs, sharing the operand in the L1 cache. Teams cut the matrix's (strip, unit) pairs into equal ranges, and
 // where a range ends inside a strip the sums are left in parts for the reader to add.
 namespace pergola::cuda {
-
-// Hides where a value came from. The main loop is bound by its instruction count, and the compiler would otherwise
-// save a register by computing the value afresh in every round.
-__device__ __forceinline__ uint32_t held(uint32_t value) { return __shfl_sync(whole_warp, value, lane_index()); }
-
-// A warp's share of a job. All of it is the same in every lane.
-struct WarpRange {
-  const std::byte* weights;
-  int member;  // Of its team.
-  int strip, unit, count;
-  int part;  // Of the first strip's sums.
-  int first_row, last_row;
-};
 
 // A lane's share of one group of the operand: 32 inputs of row g in each tile of 8 rows, in pieces of 16 bytes, and the
 // scales of rows 2t and 2t + 1, whose sums it holds. Each piece is replaced by the next group's as soon as it is used.
@@ -65,6 +52,13 @@ class OperandStream {
 #pragma unroll
     for (int i = 0; i < 2 * row_tiles; ++i) scales[i / 2][i % 2] = scales_[i / 2 * 8 + i % 2];
     scales_ += scale_step_;
+    // Touches every sector of the group after the next, so that it is in the L1 cache when its turn comes.
+#pragma unroll
+    for (int i = 0; i < element_bytes * row_tiles; ++i) {
+      const uint4* piece =
+          values_[i / element_bytes] + value_step_ + 32 * (2 * (i % element_bytes) + (lane_index() & 1));
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(piece));
+    }
   }
 
  private:
@@ -135,72 +129,6 @@ __device__ __forceinline__ void accumulate(const Format& format, OperandStream<e
   }
 }
 
-// A warp's queue of units on their way into shared memory.
-template <int unit_bytes>
-class WeightRing {
- public:
-  __device__ __forceinline__ WeightRing(const NarrowJob& job, const WarpRange& range, std::byte* ring)
-      : job_(job), range_(range), first_(held(shared_address(ring) + 16 * lane_index())), place_(first_) {
-    seek();
-#pragma unroll 1
-    for (int i = 0; i < stage_count(); ++i) refill();
-    if (left_ > 0 && job.prefetch_units > 0 && lane_index() == 0)
-      prefetch(source_, min(left_, job.prefetch_units) * unit_bytes);
-  }
-
-  // The oldest unit, once it is there.
-  __device__ __forceinline__ const std::byte* front() const {
-    if (stage_count() == most_stages) {
-      await_copies<most_stages - 1>();
-    } else {
-      await_copies<0>();
-    }
-    __syncwarp();
-    return static_cast<const std::byte*>(__cvta_shared_to_generic(place_ - 16 * lane_index()));
-  }
-
-  // Replaces the oldest unit with the next of the range.
-  __device__ __forceinline__ void refill() {
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < unit_bytes; i += 512) {
-      // No evict-first hint: with one, ptxas 13.0 turns some of these copies into illegal instructions.
-      if (left_ > 0 && (i + 512 <= unit_bytes || i + 16 * lane_index() < unit_bytes))
-        copy_async(place_ + i, source_ + i);
-    }
-    commit_copies();
-    source_ += unit_bytes;
-    place_ = place_ == first_ + (stage_count() - 1) * unit_bytes ? first_ : place_ + unit_bytes;
-    if (--left_ == 0) seek();
-  }
-
- private:
-  static constexpr int most_stages = ring_stages(unit_bytes, true);
-
-  __device__ __forceinline__ int stage_count() const {
-    return most_stages == ring_stages(unit_bytes, false) ? most_stages : job_.stage_count;
-  }
-
-  // Moves to the range's next strip.
-  __device__ __forceinline__ void seek() {
-    // A warp past the last tile repeats that one, and stores nothing.
-    unsigned tile = min((range_.strip << job_.team_shift) + range_.member, job_.tile_count - 1);
-    if (job_.groups != nullptr) tile = __ldg(job_.groups + tile / 4) * 4 + tile % 4;
-    source_ =
-        range_.weights + static_cast<size_t>(tile * job_.unit_count + range_.unit) * unit_bytes + 16 * lane_index();
-    left_ = min(range_.count, job_.unit_count - range_.unit);
-    range_.count -= left_;
-    range_.unit = 0;
-    ++range_.strip;
-  }
-
-  const NarrowJob& job_;
-  WarpRange range_;  // What is still to be sought.
-  const std::byte* source_;
-  uint32_t first_, place_;
-  int left_;  // Of the current strip.
-};
-
 // Stores a tile's totals as one part of its sums, and zeros for the later parts if it is the strip's last.
 template <int row_tiles>
 __device__ __forceinline__ void store_totals(const NarrowJob& job, const WarpRange& range, bool last,
@@ -239,8 +167,9 @@ template <typename Format, int row_tiles>
 __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange range, int warp, std::byte* shared) {
   constexpr int unit_bytes = Format::shape.unit_bytes();
   constexpr int unit_groups = Format::shape.unit_groups();
-  WeightRing<unit_bytes> ring(job, range,
-                              shared + grid_bytes(Format::shape.type) + warp * job.stage_count * unit_bytes);
+  std::byte* grid = shared + ring_barrier_bytes;
+  WeightRing<unit_bytes> ring(job, range, grid + grid_bytes(Format::shape.type) + warp * job.stage_count * unit_bytes,
+                              reinterpret_cast<uint64_t*>(shared) + warp * max_ring_stages);
   for (; range.count > 0; ++range.strip, range.unit = 0, range.part = 0) {
     const int unit_count = min(range.count, job.unit_count - range.unit);
     range.count -= unit_count;
@@ -253,7 +182,7 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
       const std::byte* front = ring.front();
 #pragma unroll 1
       for (int group = 0; group < unit_groups; ++group)
-        accumulate(Format({front, shared, group, job.hash}), operand, totals);
+        accumulate(Format({front, grid, group, job.hash}), operand, totals);
       ring.refill();
     }
     store_totals(job, range, range.unit + unit_count == job.unit_count, totals);
@@ -263,7 +192,7 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
 // Two blocks fit on a multiprocessor, and with 8 rows leave registers for the small kernel that follows.
 template <int row_tiles>
 __global__ void __maxnreg__(row_tiles == 1 ? 96 : 128) narrow_kernel(const __grid_constant__ NarrowLaunch launch) {
-  extern __shared__ __align__(16) std::byte shared[];
+  extern __shared__ __align__(128) std::byte shared[];
   release_dependents();
   int index = 0;
   while (blockIdx.x >= launch.jobs[index].end_block) ++index;
@@ -285,7 +214,7 @@ __global__ void __maxnreg__(row_tiles == 1 ? 96 : 128) narrow_kernel(const __gri
   range.first_row = batch * job.batch_rows;
   range.last_row = min(range.first_row + job.batch_rows, job.row_count) - 1;
 
-  stage_grid(shared, job.grid, job.grid_bytes);
+  stage_grid(shared + ring_barrier_bytes, job.grid, job.grid_bytes);
   if (range.count == 0) return await_inputs();
   if (job.experts != nullptr) {
     await_inputs();

@@ -1,16 +1,29 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "backend/cuda/row_layout.h"
 #include "core/numeric.h"
 #include "formats/matrix.h"
 
-// How weights lie in GPU memory: [tile of 32 outputs][unit of 128 or 256 inputs], so that a warp streams contiguous
-// bytes. The bits are the file's own, reordered; only F32 and BF16 change, to half precision.
+// How weights lie in GPU memory: in units of one tile of 32 outputs by 128 or 256 inputs, as [band of 8 tiles][inputs]
+// [tile], so that a block streams contiguous bytes. The bits are the file's own, reordered; only F32 and BF16 change,
+// to half precision.
 namespace pergola::cuda {
 
 inline constexpr int tile_outputs = 32;
+inline constexpr int band_tiles = 8;
+
+// The last band may be narrower.
+constexpr unsigned band_width(unsigned band, unsigned tile_count) {
+  return std::min<unsigned>(+band_tiles, tile_count - band * band_tiles);
+}
+
+constexpr unsigned unit_index(unsigned tile, unsigned unit, unsigned tile_count, unsigned unit_count) {
+  const unsigned band = tile / band_tiles;
+  return band * band_tiles * unit_count + unit * band_width(band, tile_count) + tile % band_tiles;
+}
 
 // Limits of the matrix kernels that the workspace's size depends on.
 inline constexpr int narrow_rows = 16;  // More than this take several batches, each of which decodes the weights.

@@ -44,7 +44,24 @@ __device__ __forceinline__ void copy_bulk(uint32_t destination, const void* sour
       : "memory");
 }
 
-// The same to both blocks of a cluster of two, with one read.
+// The same for bytes that are read once, and should not push others out of the L2 cache.
+__device__ __forceinline__ void copy_bulk_once(uint32_t destination, const void* source, int bytes, uint32_t barrier,
+                                               uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// True in one lane. Unlike a comparison of lanes, this tells the compiler so.
+__device__ __forceinline__ bool elect_lane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+// copy_bulk to both blocks of a cluster of two, with one read.
 __device__ __forceinline__ void copy_bulk_to_pair(uint32_t destination, const void* source, int bytes,
                                                   uint32_t barrier) {
   asm volatile(
