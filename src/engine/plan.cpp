@@ -31,8 +31,8 @@ std::string describe(const Plan& plan) {
   };
   row("Device", [](const StagePlan& stage) { return stage.device.name; });
   row("Layers", [](const StagePlan& stage) {
-    return fmt::format("{}{}-{}", stage.experts_only ? "experts " : "", stage.first_layer,
-                       stage.first_layer + stage.layer_count - 1);
+    return fmt::format("{}{}-{}", stage.experts_only ? "experts " : "",
+                       stage.first_layer - (stage.starts_early ? 1 : 0), stage.first_layer + stage.layer_count - 1);
   });
   bytes_row("Weights", &StagePlan::weight_bytes);
   bytes_row("Drafts", &StagePlan::draft_bytes);

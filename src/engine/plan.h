@@ -36,7 +36,11 @@ struct StagePlan {
 
   bool experts_only = false;  // Such a stage comes first, and has its layers' experts in place of the later stages.
 
-  LayerRange layers() const { return {first_layer, layer_count, experts_only}; }
+  // With the feed-forward half of the layer before its first; without that of its last.
+  bool starts_early = false;
+  bool ends_early = false;
+
+  LayerRange layers() const { return {first_layer, layer_count, experts_only, starts_early, ends_early}; }
 
   size_t reserved_bytes() const { return weight_bytes + draft_bytes + cache_bytes + state_bytes + scratch_bytes; }
   size_t total_bytes() const { return reserved_bytes() + device.overhead_bytes; }

@@ -29,15 +29,20 @@ Model::Model(ModelFiles files, std::span<const Placement> placements, const Pool
       embedding_(files_.trunk->matrix("embed_tokens"),
                  has_gpu(placements) ? placements.front().backend.thread_count : 1) {
   for (const Placement& placement : placements) {
-    const Stage* stage = stages_.emplace_back(std::make_unique<Stage>(files_, placement, pools, token_count)).get();
-    if (placement.layers.experts_only) continue;
-    const int first = 2 * placement.layers.first;
-    const int end = first + 2 * placement.layers.count + (stage->layout().has_head ? 1 : 0);
-    for (int block = first; block < end; ++block) {
-      const Stage* owner = block % 2 == 1 && block / 2 < pools.offloaded_layers ? stages_.front().get() : stage;
-      if (hops_.empty() || hops_.back().stage != owner) hops_.push_back({owner, {block, block}, block == first});
-      ++hops_.back().blocks.end;
+    stages_.push_back(std::make_unique<Stage>(files_, placement, pools, token_count));
+  }
+  for (int block = 0; block <= 2 * std::ssize(config().layers); ++block) {
+    // The last stage has what no other has: the final norm.
+    const auto owner = std::ranges::find_if(placements.begin(), placements.end() - 1, [&](const Placement& placement) {
+      return block % 2 == 0 ? placement.layers.has_mixer(block / 2)
+                            : placement.layers.has_feed_forward(block / 2, pools);
+    });
+    const Stage* stage = stages_[owner - placements.begin()].get();
+    if (hops_.empty() || hops_.back().stage != stage) {
+      const bool is_new = std::ranges::find(hops_, stage, &Hop::stage) == hops_.end();
+      hops_.push_back({stage, {block, block}, is_new});
     }
+    ++hops_.back().blocks.end;
   }
 }
 

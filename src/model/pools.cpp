@@ -37,9 +37,9 @@ WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& lay
 
 WeightCost layer_cost(const ModelCost& cost, LayerRange layers, const PoolShape& pools) {
   WeightCost sum;
-  for (int layer = layers.first; layer < layers.first + layers.count; ++layer) {
-    if (!layers.experts_only) sum += cost.mixers[layer];
-    if (layers.experts_only || layer >= pools.offloaded_layers) sum += cost.feed_forwards[layer];
+  for (int layer = 0; layer < std::ssize(cost.mixers); ++layer) {
+    if (layers.has_mixer(layer)) sum += cost.mixers[layer];
+    if (layers.has_feed_forward(layer, pools)) sum += cost.feed_forwards[layer];
   }
   return sum;
 }

@@ -32,6 +32,15 @@ struct LayerRange {
   int first = 0;
   int count = 0;
   bool experts_only = false;  // The stage that has the offloaded experts, and nothing else.
+  // Stages may meet in the middle of a layer, which counts for the one that has its mixer.
+  bool starts_early = false;
+  bool ends_early = false;
+
+  constexpr bool has_mixer(int layer) const { return !experts_only && layer >= first && layer < first + count; }
+  constexpr bool has_feed_forward(int layer, const PoolShape& pools) const {
+    return layer >= first - (starts_early ? 1 : 0) && layer < first + count - (ends_early ? 1 : 0) &&
+           experts_only == (layer < pools.offloaded_layers);
+  }
 };
 
 // The sizes of one stage's records. The MTP layer's keys and values come last in a page.

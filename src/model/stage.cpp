@@ -31,10 +31,11 @@ Stage::Stage(const ModelFiles& files, const Placement& placement, const PoolShap
       logs.base += layout_.layer_log_bytes;
     }
   };
-  for (int layer = first_layer_; layer < first_layer_ + placement.layers.count; ++layer) {
-    if (!placement.layers.experts_only) attach(mixers_.emplace_back(load_mixer(weights_, files, layer)));
-    const bool is_here = placement.layers.experts_only || layer >= pools.offloaded_layers;
-    feed_forwards_.push_back(is_here ? load_feed_forward(weights_, files, layer) : FeedForwardBlock());
+  feed_forwards_.resize(files.trunk->config().layers.size());
+  for (int layer = 0; layer < std::ssize(feed_forwards_); ++layer) {
+    if (placement.layers.has_mixer(layer)) attach(mixers_.emplace_back(load_mixer(weights_, files, layer)));
+    if (placement.layers.has_feed_forward(layer, pools))
+      feed_forwards_[layer] = load_feed_forward(weights_, files, layer);
   }
   if (layout_.has_head) head_ = load_head(weights_, files);
   if (layout_.has_draft) {
@@ -75,12 +76,12 @@ void Stage::queue_trunk(BlockRange blocks) const {
   backend_->embed();
   const Projection* last = nullptr;
   for (int block = blocks.first; block < blocks.end; ++block) {
-    const size_t layer = block / 2 - first_layer_;
+    const size_t layer = block / 2;
     if (layer == feed_forwards_.size()) {
       backend_->keep(last, head_.norm, cells());
       return;
     }
-    last = block % 2 == 0 ? queue_block(mixers_[layer], last) : queue_block(feed_forwards_[layer], last);
+    last = block % 2 == 0 ? queue_block(mixers_[layer - first_layer_], last) : queue_block(feed_forwards_[layer], last);
   }
   backend_->emit(last);
 }

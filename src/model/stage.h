@@ -66,9 +66,9 @@ class Stage {
   StageLayout layout_;
   Strided pages_, states_, cells_;
   int first_layer_;
-  bool is_interrupted_;             // By offloaded experts.
-  std::vector<MixerBlock> mixers_;  // These two by layer, from the first.
-  std::vector<FeedForwardBlock> feed_forwards_;
+  bool is_interrupted_;                          // By offloaded experts.
+  std::vector<MixerBlock> mixers_;               // From the first layer on.
+  std::vector<FeedForwardBlock> feed_forwards_;  // By layer of the whole model.
   Head head_;
   DraftHead draft_;
 };

@@ -48,7 +48,7 @@ TEST(Planner, SmallCardsHoldLongContexts) {
   EXPECT_TRUE(drafting.mtp);
   EXPECT_GE(drafting.context, 131072);
   options.context = 100000;
-  EXPECT_EQ(plan_for("27b:exl3-3.5", "rtx4060=7.5G,rtx4060=7.5G", options).stages.size(), 2U);
+  EXPECT_EQ(plan_for("27b:exl3-3.5", "h100=7.5G,h100=7.5G", options).stages.size(), 2U);
   options = {.kv_format = KvFormat{6, 4}, .speculation = Speculation::off};
   EXPECT_GE(drafting.context, 0.85 * plan_for("27b:exl3-3.5", "rtx5060ti=15G", options).context);
 }

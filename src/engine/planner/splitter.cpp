@@ -25,8 +25,8 @@ const ModelCost& Splitter::cost(DeviceKind kind) {
 
 StagePlan Splitter::stage(const DeviceProfile& device, LayerRange layers, const PoolShape& pools) {
   const StageBytes bytes = stage_bytes(config_, cost(device.kind), device.kind, layers, pools);
-  return {device,      layers.first, layers.count,  bytes.weights,      bytes.drafts,
-          bytes.cache, bytes.states, bytes.scratch, layers.experts_only};
+  return {device,       layers.first,  layers.count,        bytes.weights,       bytes.drafts,     bytes.cache,
+          bytes.states, bytes.scratch, layers.experts_only, layers.starts_early, layers.ends_early};
 }
 
 size_t Splitter::decode_bytes(const StagePlan& stage, const PoolShape& pools) {
@@ -74,18 +74,20 @@ std::vector<StagePlan> Splitter::split_layers(std::span<const DeviceProfile> dev
     double cost = std::numeric_limits<double>::infinity();
     std::vector<StagePlan> stages;
   };
-  // The best way for the devices so far to hold each number of layers.
-  std::vector<Partial> best(layer_count() + 1);
+  // The best way for the devices so far to hold each number of blocks, which are halves of layers.
+  const int block_count = 2 * layer_count();
+  std::vector<Partial> best(block_count + 1);
   best[0].cost = 0;
   for (size_t index = 0; index < devices.size(); ++index) {
     const DeviceProfile& device = devices[index];
     const bool is_last = index + 1 == devices.size();
     std::vector<Partial> next(best.size());
-    for (int first = 0; first < layer_count(); ++first) {
+    for (int first = 0; first < block_count; ++first) {
       if (index > 0 ? best[first].stages.empty() : first > 0) continue;
-      for (int end = is_last ? layer_count() : first + 1; end <= layer_count() - (is_last ? 0 : 1); ++end) {
-        if (layer_counts[index] > 0 && end - first != layer_counts[index]) continue;
-        const StagePlan added = stage(device, {first, end - first}, pools);
+      for (int end = is_last ? block_count : first + 1; end <= block_count - (is_last ? 0 : 2); ++end) {
+        const LayerRange layers{(first + 1) / 2, (end + 1) / 2 - (first + 1) / 2, false, first % 2 == 1, end % 2 == 1};
+        if (layers.count == 0 || (layer_counts[index] > 0 && end - first != 2 * layer_counts[index])) continue;
+        const StagePlan added = stage(device, layers, pools);
         if (added.total_bytes() > device.memory_bytes) break;
         const double total =
             best[first].cost + decode_seconds(added, pools) * (1 + unevenness_cost * added.layer_count / layer_count());

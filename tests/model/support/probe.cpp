@@ -22,7 +22,10 @@ std::vector<Placement> place(const ModelFiles& files, const ProbeOptions& option
   };
   if (pools.offloaded_layers > 0) add(DeviceKind::cpu, {0, pools.offloaded_layers, true});
   for (size_t index = 0; index < options.devices.size(); ++index) {
-    add(options.devices[index], {boundary(index), boundary(index + 1) - boundary(index)});
+    add(options.devices[index], {.first = boundary(index),
+                                 .count = boundary(index + 1) - boundary(index),
+                                 .starts_early = index == 1,
+                                 .ends_early = index == 0 && options.devices.size() > 1});
   }
   return placements;
 }

@@ -9,7 +9,7 @@
 namespace pergola::testing {
 
 struct ProbeOptions {
-  std::vector<DeviceKind> devices;  // The layers are divided evenly among them.
+  std::vector<DeviceKind> devices;  // The layers are divided evenly; the first two share one.
   KvFormat kv_format;
   int context = 512;
   bool eight_bit_prefill = true;
