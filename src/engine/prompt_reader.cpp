@@ -13,7 +13,7 @@ constexpr int least_saving = max_tree_rows;
 
 void log_miss(const Sequence& sequence, const Resumption& resumption) {
   const int size = sequence.text.prompt_size();
-  if (resumption.common == 0 || size - resumption.length < page_tokens) return;
+  if (resumption.common == 0 || size - resumption.length <= max_decode_rows) return;
   const auto& boundaries = sequence.text.request().boundaries;
   const auto message =
       std::ranges::upper_bound(boundaries, resumption.common, {}, &Boundary::position) - boundaries.begin();

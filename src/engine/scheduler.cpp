@@ -18,7 +18,7 @@ constexpr int oldest_turn = 4;
 Scheduler::Scheduler(Model& model, const Plan& plan, const EngineOptions& options, int token_count,
                      std::unique_ptr<CacheFiles> files, std::function<void()> on_change)
     : model_(model),
-      cache_(model, plan.host_cache_bytes, std::move(files)),
+      cache_(model, {plan.host_cache_bytes, plan.prefill_tokens_per_second}, std::move(files)),
       drafter_(model, plan, options, token_count),
       reader_(model, cache_, drafter_),
       decoder_(model, drafter_),

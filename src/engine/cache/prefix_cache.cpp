@@ -6,10 +6,10 @@
 
 namespace pergola {
 
-PrefixCache::PrefixCache(const Model& model, size_t host_limit, std::unique_ptr<CacheFiles> files)
+PrefixCache::PrefixCache(const Model& model, const SpillPolicy& policy, std::unique_ptr<CacheFiles> files)
     : model_(model),
       tree_(model.page(0).byte_count(), model.is_recurrent() ? model.slot_state(0, 0).byte_count() : 0),
-      store_(model, tree_, host_limit, std::move(files)) {
+      store_(model, tree_, policy, std::move(files)) {
   sweep();
 }
 

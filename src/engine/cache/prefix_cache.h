@@ -26,7 +26,7 @@ struct Resumption {
 // The pool of pages, and all that finished and running requests have left in it.
 class PrefixCache {
  public:
-  PrefixCache(const Model& model, size_t host_limit, std::unique_ptr<CacheFiles> files);
+  PrefixCache(const Model& model, const SpillPolicy& policy, std::unique_ptr<CacheFiles> files);
 
   bool needs_snapshots() const { return tree_.needs_snapshots(); }
   int cached_length(std::span<const Token> tokens, uint64_t owner) { return tree_.find(tokens, owner).length; }

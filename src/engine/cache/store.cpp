@@ -13,15 +13,21 @@ namespace {
 
 // A turn of a conversation takes about so many.
 constexpr int ready_snapshots = 3;
+constexpr double spill_bytes_per_second = 3e9;  // Into memory that has not been touched before.
+constexpr double most_tokens_per_byte = 4e-6;   // Predictions of prefill overshoot for very small models.
 
 }  // namespace
 
-CacheStore::CacheStore(const Model& model, CacheTree& tree, size_t host_limit, std::unique_ptr<CacheFiles> files)
+CacheStore::CacheStore(const Model& model, CacheTree& tree, const SpillPolicy& policy,
+                       std::unique_ptr<CacheFiles> files)
     : model_(model),
       tree_(tree),
       page_bytes_(model.page(0).byte_count()),
       snapshot_bytes_(model.slot_state(0, 0).byte_count()),
-      host_limit_(host_limit),
+      host_limit_(policy.host_bytes),
+      least_spilled_tokens_(
+          static_cast<int>(static_cast<double>(snapshot_bytes_) *
+                           std::min(policy.prefill_tokens_per_second / spill_bytes_per_second, most_tokens_per_byte))),
       files_(std::move(files)) {
   for (int index = model.pools().page_count; index-- > 0;) free_[0].push_back(index);
   for (int index = model.pools().snapshot_count; index-- > 0;) free_[1].push_back(index);
@@ -56,6 +62,10 @@ void CacheStore::adopt_files() {
 
 Record CacheStore::record(const CacheEntry& entry) const {
   return entry.is_page() ? model_.page(entry.device_index) : model_.snapshot_state(entry.device_index);
+}
+
+bool CacheStore::is_worth_spilling(const CacheEntry& entry) const {
+  return entry.useful && (entry.is_page() || entry.start - entry.covered >= least_spilled_tokens_);
 }
 
 void CacheStore::drop_device_copy(CacheEntry& entry) {
@@ -110,7 +120,7 @@ void CacheStore::evict_from_devices(CacheEntry::Kind kind, size_t free_count, Ra
     CacheEntry& entry = *ranking[rank];
     if (entry.kind != kind || entry.device_index < 0) continue;
     if (free_list(entry).size() >= free_count) break;
-    if (entry.useful && !entry.host) copy_to_host(entry, record(entry), ranking.first(rank));
+    if (!entry.host && is_worth_spilling(entry)) copy_to_host(entry, record(entry), ranking.first(rank));
     drop_device_copy(entry);
     erase_if_gone(entry);
   }
@@ -171,7 +181,8 @@ bool CacheStore::spill_ahead() {
   for (size_t rank = 0; rank < ranking.size() && ready < ready_snapshots; ++rank) {
     CacheEntry& entry = *ranking[rank];
     if (entry.is_page() || entry.device_index < 0) continue;
-    if (!entry.host) return copy_to_host(entry, record(entry), Ranking(ranking).first(rank));
+    if (!entry.host && is_worth_spilling(entry))
+      return copy_to_host(entry, record(entry), Ranking(ranking).first(rank));
     ++ready;
   }
   return false;

@@ -33,7 +33,8 @@ constexpr auto comforts = std::to_array<Comfort>({{&PoolShape::prefill_rows, 512
                                                   {&PoolShape::slot_count, 8},
                                                   {&PoolShape::snapshot_count, 4},
                                                   {&PoolShape::snapshot_count, 8},
-                                                  {&PoolShape::snapshot_count, 16}});
+                                                  {&PoolShape::snapshot_count, 16},
+                                                  {&PoolShape::snapshot_count, 32}});
 
 bool is_cpu(const DeviceProfile& device) { return device.kind == DeviceKind::cpu; }
 bool uses_cpu(const Lineup& lineup) { return std::ranges::any_of(lineup.devices, is_cpu); }

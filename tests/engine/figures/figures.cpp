@@ -3,6 +3,8 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
 
 #include "engine/support/test_engine.h"
 #include "model/support/probe.h"
@@ -124,7 +126,7 @@ void print_speedup(const std::string& model, const std::function<Request(TestEng
   TestEngine drafting(small_options(best_device()), model);
   std::array<double, 2> rates = {};
   Reply reply;
-  for (int run = 0; run < 10; ++run) {
+  for (int run = 0; run < 8; ++run) {
     TestEngine& engine = run % 2 == 0 ? plain : drafting;
     reply = engine.run(make_request(engine));
     rates[run % 2] = std::max(rates[run % 2], (reply.timings.output_tokens - 1) / reply.timings.output_seconds);
@@ -136,13 +138,16 @@ void print_speedup(const std::string& model, const std::function<Request(TestEng
 }
 
 TEST(Speedup, SmolLm2Edits) {
-  print_speedup(smollm2_location(), [](TestEngine& engine) { return smollm2_edit(engine, 0); });
+  // A quantized file of it may be named instead.
+  const char* file = std::getenv("PERGOLA_SMOLLM2");
+  print_speedup(file != nullptr ? file : smollm2_location(),
+                [](TestEngine& engine) { return smollm2_edit(engine, 0); });
 }
 
 TEST(Speedup, NothingAccepted) {
   print_speedup(
       best_device() == DeviceKind::cpu ? "synthetic:0.8b:q4_k_m" : "synthetic:9b:exl3-4.0", [](TestEngine& engine) {
-        Request request = engine.request(std::vector<Token>{5, 6, 7}, best_device() == DeviceKind::cpu ? 64 : 512);
+        Request request = engine.request(std::vector<Token>{5, 6, 7}, best_device() == DeviceKind::cpu ? 128 : 512);
         request.ignore_eos = true;
         request.sampler.presence_penalty = 100;
         return request;
