@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <ctime>
 
 #include "engine/support/test_engine.h"
 #include "model/support/probe.h"
@@ -119,17 +120,22 @@ TEST(TokensPerRound, SmolLm2) {
                           {"edit", 4, false, smollm2_edit}});
 }
 
-// The best of several runs each, taken in turn.
+// The best of several runs each, taken in turn. On the CPU they have one thread, whose own time is counted.
 void print_speedup(const std::string& model, const std::function<Request(TestEngine&)>& make_request) {
   spdlog::set_level(spdlog::level::warn);
   TestEngine plain(small_options(best_device(), Speculation::off), model);
   TestEngine drafting(small_options(best_device()), model);
   std::array<double, 2> rates = {};
   Reply reply;
-  for (int run = 0; run < 8; ++run) {
+  for (int run = 0; run < 6; ++run) {
     TestEngine& engine = run % 2 == 0 ? plain : drafting;
-    reply = engine.run(make_request(engine));
-    rates[run % 2] = std::max(rates[run % 2], (reply.timings.output_tokens - 1) / reply.timings.output_seconds);
+    const Request request = make_request(engine);
+    const std::clock_t start = std::clock();
+    reply = engine.run(request);
+    const double seconds = best_device() == DeviceKind::cpu
+                               ? static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC
+                               : reply.timings.prompt_seconds + reply.timings.output_seconds;
+    rates[run % 2] = std::max(rates[run % 2], reply.timings.output_tokens / seconds);
   }
   const Timings& timings = reply.timings;
   fmt::println("off {:.1f}, auto {:.1f} tokens/s: {:.3f} times. {} tokens, {} rounds, {} of {} drafts accepted",
