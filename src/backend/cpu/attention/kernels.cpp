@@ -76,67 +76,81 @@ void encode(const float* head, int head_size, int bits, KvVector& vector) {
   }
 }
 
-template <int Bits, bool Keys>
-void expand_codes(const KvBlock& block, std::byte* lines) {
-  constexpr int word_line_bytes = block_tokens * sizeof(uint32_t);
-  const Floats step = splat(2.0F / (1 << Bits));
-  const Floats lowest = splat(1.0F / (1 << Bits) - 1);
-  for (int first = 0; first < block.head_size; first += kv_group) {
-    const std::byte* source = block.bytes + first / kv_group * Bits * word_line_bytes;
-    prefetch<Bits * word_line_bytes>(source + far_prefetch);
-    for (int column = 0; column < block_tokens; column += lanes) {
-      // Keys have a scale for each column, and values one for each line.
-      HWY_ALIGN float scales[Keys ? lanes : kv_group];
-      const int group = Keys ? first / kv_group : (first / block_tokens * block_tokens + column) / kv_group;
-      const int token = Keys ? column : first % block_tokens;
-      for (size_t index = 0; index < std::size(scales); index += lanes) {
-        store(load_halves(block.scales() + group * line_bytes + (token + index) * sizeof(uint16_t)), scales + index);
-      }
-      Words packed[Bits];
+// Lines of a block, decoded as they are read.
+struct HalfLines {
+  const std::byte* bytes;
+
+  HWY_INLINE void read(int line, int column, Floats (&entries)[tile_vectors]) const {
+    const std::byte* source = bytes + line * line_bytes + 2 * column;
+    prefetch<2 * tile_vectors * lanes>(source + far_prefetch);
+    PERGOLA_UNROLL
+    for (int vector = 0; vector < tile_vectors; ++vector) entries[vector] = load_halves(source + 2 * vector * lanes);
+  }
+};
+
+struct FloatLines {
+  const float* values;
+
+  HWY_INLINE void read(int line, int column, Floats (&entries)[tile_vectors]) const {
+    PERGOLA_UNROLL
+    for (int vector = 0; vector < tile_vectors; ++vector)
+      entries[vector] = load(values + line * block_tokens + column + vector * lanes);
+  }
+};
+
+template <bool Keys>
+struct CodeLines {
+  const std::byte* bytes;
+  int bits;
+  const float* scales;  // [group][token]
+
+  // A code becomes the top of the mantissa of a float in [2, 4), which is then 3 more than its level.
+  HWY_INLINE void read(int line, int column, Floats (&entries)[tile_vectors]) const {
+    constexpr int word_line_bytes = block_tokens * sizeof(uint32_t);
+    const unsigned first_bit = line * bits;
+    const unsigned last_bit = first_bit + bits - 1;
+    const std::byte* source = bytes + last_bit / 32 * word_line_bytes + 4 * column;
+    prefetch<tile_vectors * lanes * 2>(bytes + first_bit * (block_tokens / 8) + column + far_prefetch);
+    const Words rise = hn::Set(words, 31 - last_bit % 32);
+    Words codes[tile_vectors];
+    PERGOLA_UNROLL
+    for (int vector = 0; vector < tile_vectors; ++vector)
+      codes[vector] = load_bytes(words, source + vector * vector_bytes) << rise;
+    if (first_bit / 32 != last_bit / 32) {
+      const Words fall = hn::Set(words, last_bit % 32 + 1);
       PERGOLA_UNROLL
-      for (int word = 0; word < Bits; ++word)
-        packed[word] = load_bytes(words, source + word * word_line_bytes + 4 * column);
-      PERGOLA_UNROLL
-      for (int line = 0; line < kv_group; ++line) {
-        const int shift = line * Bits % 32;
-        Words code = hn::ShiftRightSame(packed[line * Bits / 32], shift);
-        if (shift + Bits > 32) code = code | hn::ShiftLeftSame(packed[line * Bits / 32 + 1], 32 - shift);
-        const Floats number = hn::ConvertTo(floats, hn::BitCast(integers, code & hn::Set(words, (1U << Bits) - 1)));
-        const Floats scale = Keys ? load(scales) : splat(scales[line]);
-        store_halves(hn::MulAdd(number, step, lowest) * scale, lines + (first + line) * line_bytes + 2 * column);
+      for (int vector = 0; vector < tile_vectors; ++vector) {
+        codes[vector] = codes[vector] | load_bytes(words, source - word_line_bytes + vector * vector_bytes) >> fall;
       }
     }
+    const Words mask = hn::Set(words, ((1U << bits) - 1) << (23 - bits));
+    const Words rest = hn::Set(words, 0x40000000U | 1U << (22 - bits));
+    PERGOLA_UNROLL
+    for (int vector = 0; vector < tile_vectors; ++vector) {
+      const unsigned first_column = column + vector * lanes;
+      const Floats scale = Keys ? load(scales + line / kv_group * block_tokens + first_column)
+                                : splat(scales[first_column / kv_group * block_tokens + line]);
+      entries[vector] =
+          (hn::BitCast(floats, hn::OrAnd(rest, hn::ShiftRight<9>(codes[vector]), mask)) - splat(3)) * scale;
+    }
   }
-}
+};
 
-// The block's lines in half precision.
-template <int Bits = 2>
-const std::byte* expand(const KvBlock& block, std::byte* room) {
-  if constexpr (Bits > 8) {
-    return block.bytes;
-  } else {
-    if (block.bits != Bits) return expand<Bits + 1>(block, room);
-    (block.keys ? expand_codes<Bits, true> : expand_codes<Bits, false>)(block, room);
-    return room;
-  }
-}
-
-// results[row][column] = results[row][column] * carries[row] + the sum over lines of factors[row][line] *
-// lines[line][column]. Without carries the results start from zero.
+// results[row][column] = results[row][column] * carries[row] + the sum over lines of factors[row][line] times the
+// line's entry. Without carries the results start from zero.
 struct LineProduct {
   const float* factors;
   int factor_stride;
-  const std::byte* lines;
   int line_count;
   float* results;
   int result_stride;
   const float* carries;
 };
 
-template <int Rows = tile_rows>
-HWY_NOINLINE void multiply_lines(const LineProduct& product, int row_count) {
+template <typename Lines, int Rows = tile_rows>
+HWY_NOINLINE void multiply_lines(const LineProduct& product, const Lines lines, int row_count) {
   if constexpr (Rows > 1) {
-    if (row_count < Rows) return multiply_lines<Rows - 1>(product, row_count);
+    if (row_count < Rows) return multiply_lines<Lines, Rows - 1>(product, lines, row_count);
   }
   for (int column = 0; column < block_tokens; column += tile_vectors * lanes) {
     Floats sums[Rows][tile_vectors];
@@ -147,28 +161,65 @@ HWY_NOINLINE void multiply_lines(const LineProduct& product, int row_count) {
       sums[row][index % tile_vectors] =
           product.carries != nullptr ? load(place) * splat(product.carries[row]) : splat(0);
     }
-    const std::byte* source = product.lines + 2 * column;
-    for (int line = 0; line < product.line_count; ++line, source += line_bytes) {
-      prefetch<2 * tile_vectors * lanes>(source + far_prefetch);
+    for (int line = 0; line < product.line_count; ++line) {
       Floats entries[tile_vectors];
-      PERGOLA_UNROLL
-      for (int vector = 0; vector < tile_vectors; ++vector) entries[vector] = load_halves(source + 2 * vector * lanes);
+      lines.read(line, column, entries);
       PERGOLA_UNROLL
       for (int row = 0; row < Rows; ++row) {
         const Floats factor = splat(product.factors[row * product.factor_stride + line]);
         PERGOLA_UNROLL
-        for (int vector = 0; vector < tile_vectors; ++vector)
+        for (int vector = 0; vector < tile_vectors; ++vector) {
           sums[row][vector] = hn::MulAdd(factor, entries[vector], sums[row][vector]);
+        }
       }
     }
     PERGOLA_UNROLL
     for (int index = 0; index < Rows * tile_vectors; ++index) {
       const int row = index / tile_vectors;
-      store(sums[row][index % tile_vectors],
-            product.results + row * product.result_stride + column + index % tile_vectors * lanes);
+      float* place = product.results + row * product.result_stride + column + index % tile_vectors * lanes;
+      store(sums[row][index % tile_vectors], place);
     }
   }
 }
+
+// For many queries a quantized block is decoded once, into `room`. Its entries are the same to the bit either way.
+template <bool Keys>
+class BlockReader {
+ public:
+  BlockReader(const KvBlock& block, int query_count, float* room)
+      : block_(block), decoded_(block.bits < 16 && query_count > 3 * tile_rows ? room : nullptr) {
+    const int count = block.bits == 16 ? 0 : block.head_size / kv_group * block_tokens;
+    for (int index = 0; index < count; index += lanes) store(load_halves(block.scales() + 2 * index), scales_ + index);
+    if (decoded_ == nullptr) return;
+    for (int first = 0; first < block.head_size; first += block_tokens) {
+      const CodeLines<Keys> lines = codes_from(first);
+      for (int line = 0; line < block_tokens; ++line) {
+        for (int column = 0; column < block_tokens; column += tile_vectors * lanes) {
+          Floats entries[tile_vectors];
+          lines.read(line, column, entries);
+          PERGOLA_UNROLL
+          for (int vector = 0; vector < tile_vectors; ++vector, room += lanes) store(entries[vector], room);
+        }
+      }
+    }
+  }
+
+  void multiply(const LineProduct& product, int first_line, int row_count) const {
+    if (block_.bits == 16) return multiply_lines(product, HalfLines{start_of(first_line)}, row_count);
+    if (decoded_ == nullptr) return multiply_lines(product, codes_from(first_line), row_count);
+    multiply_lines(product, FloatLines{decoded_ + first_line * block_tokens}, row_count);
+  }
+
+ private:
+  const std::byte* start_of(int line) const { return block_.bytes + line * block_tokens / 8 * block_.bits; }
+  CodeLines<Keys> codes_from(int line) const {
+    return {start_of(line), block_.bits, scales_ + line / kv_group * block_tokens};
+  }
+
+  HWY_ALIGN float scales_[max_head_size / kv_group * block_tokens];
+  const KvBlock& block_;
+  const float* decoded_;
+};
 
 // Turns a query's scores into weights, and returns the factor by which its earlier sums shrink. Hidden tokens get a
 // weight of exactly 0, whatever their keys hold.
@@ -196,22 +247,22 @@ HWY_INLINE float weigh(float* scores, int visible, float& peak, float& total) {
 
 void attend(AttentionTile& tile, int first, int count, const KvBlocks& blocks) {
   const int head_size = blocks.keys.head_size;
-  const std::byte* keys = expand(blocks.keys, tile.expanded.data());
-  const std::byte* values = expand(blocks.values, tile.expanded.data() + tile.expanded.size() / 2);
+  const BlockReader<true> keys(blocks.keys, count, tile.decoded_keys.data());
+  const BlockReader<false> values(blocks.values, count, tile.decoded_values.data());
   for (int query = first; query < first + count; query += tile_rows) {
     const int rows = std::min(tile_rows, first + count - query);
     const int visible = *std::max_element(&tile.visible[query], &tile.visible[query] + rows);
     if (visible == 0) continue;
     HWY_ALIGN float scores[tile_rows * block_tokens];
     float carries[tile_rows];
-    multiply_lines({&tile.queries[query * head_size], head_size, keys, head_size, scores, block_tokens, nullptr}, rows);
+    keys.multiply({&tile.queries[query * head_size], head_size, head_size, scores, block_tokens, nullptr}, 0, rows);
     for (int row = 0; row < rows; ++row) {
       carries[row] = weigh(scores + row * block_tokens, tile.visible[query + row], tile.peaks[query + row],
                            tile.totals[query + row]);
     }
     for (int dimension = 0; dimension < head_size; dimension += block_tokens) {
       float* sums = &tile.sums[query * head_size + dimension];
-      multiply_lines({scores, block_tokens, values + dimension * line_bytes, visible, sums, head_size, carries}, rows);
+      values.multiply({scores, block_tokens, visible, sums, head_size, carries}, dimension, rows);
     }
   }
 }

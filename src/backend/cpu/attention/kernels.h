@@ -19,10 +19,9 @@ struct alignas(64) AttentionTile {
   std::array<float, max_tile_queries> totals;  // Of the weights.
   std::array<int, max_tile_queries> visible;   // How many tokens of the next block each query sees.
 
-  // Room for a pair of blocks: expanded to half precision, and with a tree's rows in the order of one path.
-  static constexpr size_t pair_bytes = 2 * kv_vector_bytes(max_head_size, 16) * block_tokens;
-  std::array<std::byte, pair_bytes> expanded;
-  std::array<std::byte, pair_bytes> reordered;
+  std::array<float, size_t{max_head_size} * block_tokens> decoded_keys, decoded_values;
+  // A pair of blocks, with a tree's rows in the order of one path.
+  std::array<std::byte, 2 * kv_vector_bytes(max_head_size, 16) * block_tokens> reordered;
 };
 
 struct AttentionKernels {
