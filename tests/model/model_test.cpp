@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "backend/harness.h"
 #include "core/error.h"
@@ -49,27 +50,44 @@ class ModelTest : public BackendTest {
     expect_close(stem + "-steps", expected, probe.by_steps(tokens, 1), probe.width(), bound);
   }
 
-  // Random weights give flat logits, whose divergence would hide much, so the logits themselves are compared.
+  // Random weights give flat logits, whose divergence would hide much, so the logits themselves are compared. They also
+  // put routers at near-ties, where a row rightly takes other experts, so a mixture is judged by its median row.
   static void check_against_cpu(const std::string& location) {
     if (!on_gpu()) GTEST_SKIP() << "the CPU is the reference";
     const std::vector<Token> tokens = arbitrary_tokens(160, 248000);
     Probe reference(location, {.devices = {DeviceKind::cpu}});
-    Probe probe(location, {.devices = {kind()}});
+    Probe probe(location, {.devices = {kind()}, .eight_bit_prefill = false});
     EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
-    const auto expect_alike = [](const char* label, std::span<const float> expected, std::span<const float> actual) {
-      double error = 0;
-      double power = 0;
-      for (size_t index = 0; index < actual.size(); index += 7) {
-        error += std::pow(expected[index] - actual[index], 2);
-        power += std::pow(expected[index], 2);
+    const bool routed = open_checkpoint(location)->config().experts.count > 0;
+    const auto error_of = [&](const char* label, std::span<const float> expected, std::span<const float> actual) {
+      std::vector<double> rows;
+      for (size_t first = 0; first < actual.size(); first += probe.width()) {
+        double error = 0;
+        double power = 0;
+        for (size_t index = first; index < first + probe.width(); index += 7) {
+          error += std::pow(expected[index] - actual[index], 2);
+          power += std::pow(expected[index], 2);
+        }
+        rows.push_back(error / power);
       }
-      RecordProperty(label, ::testing::PrintToString(std::sqrt(error / power)));
-      EXPECT_LT(std::sqrt(error / power), 0.05) << label;
+      std::ranges::sort(rows);
+      const double mean = std::accumulate(rows.begin(), rows.end(), 0.0) / static_cast<double>(rows.size());
+      const double error = std::sqrt(routed ? rows[rows.size() / 2] : mean);
+      RecordProperty(label, ::testing::PrintToString(error));
+      return error;
+    };
+    const auto expect_alike = [&](const char* label, std::span<const float> expected, std::span<const float> actual) {
+      const double error = error_of(label, expected, actual);
+      EXPECT_LT(error, 0.05) << label;
+      return error;
     };
     const std::vector<float> expected = reference.by_prefill(tokens, 160);
     expect_alike("prefill", expected, probe.by_prefill(tokens, 160));
     expect_alike("steps", expected, probe.by_steps(std::span(tokens).first(24), 1));
-    expect_alike("trees", expected, probe.by_steps(tokens, 8));
+    const double decode_error = expect_alike("trees", expected, probe.by_steps(tokens, 8));
+    // With the reference's own 0.65%, an 8-bit prefill's 1.2% a product is 1.5 times a decode step's 0.65%.
+    EXPECT_LT(error_of("bytes", expected, Probe(location, {.devices = {kind()}}).by_prefill(tokens, 160)),
+              2 * decode_error);
     const std::span few = std::span(tokens).first(33);
     expect_alike("drafts", reference.by_draft_head(few), probe.by_draft_head(few));
   }

@@ -61,6 +61,7 @@ Card::Card(const BackendOptions& options) : options_(options) {
   queue_.multiprocessor_count = attribute(cudaDevAttrMultiProcessorCount, options.index);
   queue_.shared_bytes_limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, options.index);
   queue_.dependent_launch = options.dependent_launch && code.ptxVersion >= 90;
+  queue_.bulk_copies = code.ptxVersion >= 90;
   queue_.warp_groups = code.ptxVersion == 90 && code.binaryVersion == 90;
 }
 

@@ -15,6 +15,7 @@ struct Queue {
   int multiprocessor_count = 0;
   int shared_bytes_limit = 0;     // The most that one block may take: 99 KB on GeForce cards.
   bool dependent_launch = false;  // A kernel may start while the one before it runs: see await_inputs.
+  bool bulk_copies = false;       // The code that the card runs was written for sm_90 or later.
   bool warp_groups = false;       // The card has wgmma, and this build has code for it.
   mutable bool fenced = false;    // The next kernel starts only when all before it have ended.
 };

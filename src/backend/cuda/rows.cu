@@ -25,13 +25,13 @@ struct NormSource {
     ProductReader product;
     NormGroup group;
     float4 residual;
-    FetchedRow<wide ? 1 : 18> fetched;
+    FetchedRow<wide ? 1 : 14> fetched;
 
     __device__ Reader(const NormSource& source, int index)
         : adds(source.addend.sums != nullptr), product(source.addend, index), group(source.norm, index) {}
     __device__ void fetch(int row) {
       residual = group.load(row);
-      if (adds) fetched = product.fetch<wide ? 1 : 18>(row);
+      if (adds) fetched = product.fetch<wide ? 1 : 14>(row);
     }
     __device__ float4 finish(int row, bool live) const {
       return group.store(row, adds ? residual + product.finish(fetched) : residual, live);

@@ -29,7 +29,13 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   job.grid_bytes = grid_bytes(shape.type);
   job.unit_count = shape.unit_count();
   job.tile_count = task.groups != nullptr ? task.group_count * (group_size / tile_outputs) : shape.tile_count();
-  job.stage_count = ring_stages(shape.unit_bytes(), queue.shared_bytes_limit > 128 << 10);
+  job.stage_count = ring_stages(shape.unit_bytes());
+  if (queue.bulk_copies) {
+    const int room =
+        (std::min(queue.shared_bytes_limit, 112 << 10) - ring_barrier_bytes - job.grid_bytes) / narrow_warps;
+    job.stage_count =
+        std::min({std::max(knob("RING", 8192) / shape.unit_bytes(), 2), max_ring_stages, room / shape.unit_bytes()});
+  }
   job.stored_tiles = shape.tile_count();
   job.policy = knob("EVICT", 1) ? 0x12F0000000000000 : 0x1000000000000000;
   job.team_shift = std::bit_width(static_cast<unsigned>(std::min(job.tile_count, narrow_warps) - 1));

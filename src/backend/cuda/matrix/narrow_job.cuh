@@ -6,14 +6,10 @@ namespace pergola::cuda {
 
 inline constexpr int narrow_warps = 8;
 
-// The units in a warp's ring. More are no quicker, and hold up the loads of the kernel that runs while they arrive. The
-// largest units get two only where a block may have more than 99 KB.
-constexpr int ring_stages(int unit_bytes, bool roomy) {
-  if (unit_bytes > (roomy ? 7000 : 6000)) return 1;
-  return unit_bytes > 3200 ? 2 : 3;
-}
+// The units in a warp's ring without bulk copies: what fits 99 KB a block.
+constexpr int ring_stages(int unit_bytes) { return unit_bytes > 6000 ? 1 : unit_bytes > 3200 ? 2 : 3; }
 
-inline constexpr int max_ring_stages = 4;
+inline constexpr int max_ring_stages = 8;
 inline constexpr int ring_barrier_bytes = narrow_warps * max_ring_stages * 8;
 
 // Team i takes the units from i * work / team_count on.

@@ -10,12 +10,21 @@
 namespace pergola::cuda {
 
 // A lane's share of one group of the operand: 32 inputs of row g in each tile of 8 rows, in pieces of 16 bytes, and the
-// scales of rows 2t and 2t + 1, whose sums it holds. Each piece is replaced by the next group's as soon as it is used.
+// scales of rows 2t and 2t + 1, whose sums it holds.
+template <int element_bytes, int row_tiles>
+struct OperandGroup {
+  uint4 pieces[row_tiles][2 * element_bytes];
+  float2 scales[row_tiles][2];
+
+  __device__ __forceinline__ uint32_t word(int rows, int piece, int index) const {
+    const uint4& words = pieces[rows][piece];
+    return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+  }
+};
+
 template <int element_bytes, int row_tiles>
 class OperandStream {
  public:
-  static constexpr int piece_count = 2 * element_bytes;
-
   __device__ __forceinline__ OperandStream(const NarrowJob& job, const WarpRange& range, int group)
       : value_step_(held(job.row_capacity * group_size * element_bytes / 16)), scale_step_(held(job.row_capacity)) {
     const int quad = lane_index() & 3;
@@ -29,40 +38,22 @@ class OperandStream {
     scales_ = job.group_scales + group * job.row_capacity + range.first_row + 2 * quad;
   }
 
-  __device__ __forceinline__ void start() {
-#pragma unroll
-    for (int piece = 0; piece < piece_count; ++piece) advance(piece);
-  }
-
-  __device__ __forceinline__ uint32_t word(int rows, int piece, int index) const {
-    const uint4& words = pieces_[rows][piece];
-    return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
-  }
-
   // After the last group this reads the next part of the workspace, to no effect.
-  __device__ __forceinline__ void advance(int piece) {
+  __device__ __forceinline__ OperandGroup<element_bytes, row_tiles> next() {
+    OperandGroup<element_bytes, row_tiles> group;
 #pragma unroll
     for (int i = 0; i < row_tiles; ++i) {
-      pieces_[i][piece] = values_[i][32 * piece];
-      if (piece == piece_count - 1) values_[i] += value_step_;
-    }
-  }
-
-  __device__ __forceinline__ void next_scales(float2 (&scales)[row_tiles][2]) {
 #pragma unroll
-    for (int i = 0; i < 2 * row_tiles; ++i) scales[i / 2][i % 2] = scales_[i / 2 * 8 + i % 2];
+      for (int piece = 0; piece < 2 * element_bytes; ++piece) group.pieces[i][piece] = values_[i][32 * piece];
+      group.scales[i][0] = scales_[8 * i];
+      group.scales[i][1] = scales_[8 * i + 1];
+      values_[i] += value_step_;
+    }
     scales_ += scale_step_;
-    // Touches every sector of the group after the next, so that it is in the L1 cache when its turn comes.
-#pragma unroll
-    for (int i = 0; i < element_bytes * row_tiles; ++i) {
-      const uint4* piece =
-          values_[i / element_bytes] + value_step_ + 32 * (2 * (i % element_bytes) + (lane_index() & 1));
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(piece));
-    }
+    return group;
   }
 
  private:
-  uint4 pieces_[row_tiles][piece_count];
   const uint4* values_[row_tiles];
   const float2* scales_;
   uint32_t value_step_, scale_step_;
@@ -76,10 +67,9 @@ struct Totals {
 
 // totals += one group's products.
 template <typename Format, int element_bytes, int row_tiles>
-__device__ __forceinline__ void accumulate(const Format& format, OperandStream<element_bytes, row_tiles>& operand,
+__device__ __forceinline__ void accumulate(const Format& format, const OperandGroup<element_bytes, row_tiles>& operand,
                                            Totals<row_tiles>& totals) {
-  float2 scales[row_tiles][2];
-  operand.next_scales(scales);
+  const auto& scales = operand.scales;
   std::conditional_t<element_bytes == 1, int, float> sums[2][row_tiles][4] = {};
   if constexpr (element_bytes == 1) {
     // A mul1 weight is affine in the sum of its hash's bytes. Against inputs repeated four times, the tensor core
@@ -103,23 +93,22 @@ __device__ __forceinline__ void accumulate(const Format& format, OperandStream<e
           }
         }
       }
-      operand.advance(piece);
     }
 #pragma unroll
     for (int i = 0; i < 2 * row_tiles; ++i) totals.offsets[i / 2][i % 2] += scales[i / 2][i % 2].y;
   } else {
-    HalfRun weights[2][2];
-    format.halves(0, weights[0]);
-    format.halves(1, weights[1]);
 #pragma unroll
-    for (int i = 0; i < 16; i += 2) {
+    for (int tile = 0; tile < 2; ++tile) {
+      HalfRun w[2];
+      format.halves(tile, w);
 #pragma unroll
-      for (int j = 0; j < 2 * row_tiles; ++j) {
-        const auto& w = weights[j % 2];
-        mma_half(sums[j % 2][j / 2], {w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]}, operand.word(j / 2, i / 4, i % 4),
-                 operand.word(j / 2, i / 4, i % 4 + 1));
+      for (int i = 0; i < 16; i += 2) {
+#pragma unroll
+        for (int rows = 0; rows < row_tiles; ++rows) {
+          mma_half(sums[tile][rows], {w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]}, operand.word(rows, i / 4, i % 4),
+                   operand.word(rows, i / 4, i % 4 + 1));
+        }
       }
-      if (i % 4 == 2) operand.advance(i / 4);
     }
   }
 #pragma unroll
@@ -173,16 +162,20 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
   for (; range.count > 0; ++range.strip, range.unit = 0, range.part = 0) {
     const int unit_count = min(range.count, job.unit_count - range.unit);
     range.count -= unit_count;
-    OperandStream<Format::shape.sums_bytes() ? 1 : 2, row_tiles> operand(job, range, range.unit * unit_groups);
+    OperandStream<Format::shape.sums_bytes() ? 1 : 2, row_tiles> stream(job, range, range.unit * unit_groups);
     await_inputs();
-    operand.start();
+    // A trip to the L2 cache takes most of a round, so the operand is a group ahead where there are registers for that.
+    constexpr bool ahead = row_tiles == 1;
+    decltype(stream.next()) next = {};
+    if constexpr (ahead) next = stream.next();
     Totals<row_tiles> totals = {};
 #pragma unroll 1
     for (int left = unit_count; left > 0; --left) {
-      const std::byte* front = ring.front();
 #pragma unroll 1
-      for (int group = 0; group < unit_groups; ++group)
-        accumulate(Format({front, grid, group, job.hash}), operand, totals);
+      for (int group = 0; group < unit_groups; ++group) {
+        const auto operand = ahead ? std::exchange(next, stream.next()) : stream.next();
+        accumulate(Format({ring.front(), grid, group, job.hash}), operand, totals);
+      }
       ring.refill();
     }
     store_totals(job, range, range.unit + unit_count == job.unit_count, totals);
@@ -191,7 +184,7 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
 
 // Two blocks fit on a multiprocessor, and with 8 rows leave registers for the small kernel that follows.
 template <int row_tiles>
-__global__ void __maxnreg__(row_tiles == 1 ? 96 : 128) narrow_kernel(const __grid_constant__ NarrowLaunch launch) {
+__global__ void __maxnreg__(row_tiles == 1 ? 104 : 128) narrow_kernel(const __grid_constant__ NarrowLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
   release_dependents();
   int index = 0;

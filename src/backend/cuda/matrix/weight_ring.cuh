@@ -28,12 +28,12 @@ class WeightRing {
                                         uint64_t* barriers)
       : job_(job), range_(range), ring_(held(shared_address(ring))), barriers_(held(shared_address(barriers))) {
 #if __CUDA_ARCH__ >= 900
-    if (lane_index() < most_stages) initialize_barrier(barriers_ + 8 * lane_index(), 1);
+    if (lane_index() < max_ring_stages) initialize_barrier(barriers_ + 8 * lane_index(), 1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
     seek();
 #pragma unroll 1
-    for (int i = 0; i < stage_count(); ++i) refill();
+    for (int i = 0; i < job_.stage_count; ++i) refill();
   }
 
   // The oldest unit, once it is there.
@@ -41,11 +41,7 @@ class WeightRing {
 #if __CUDA_ARCH__ >= 900
     await_barrier(barriers_ + 8 * stage_, phase_);
 #else
-    if (stage_count() == most_stages) {
-      await_copies<most_stages - 1>();
-    } else {
-      await_copies<0>();
-    }
+    await_copies<ring_stages(unit_bytes) - 1>();
     __syncwarp();
 #endif
     return static_cast<const std::byte*>(__cvta_shared_to_generic(ring_ + stage_ * unit_bytes));
@@ -69,17 +65,11 @@ class WeightRing {
     commit_copies();
 #endif
     source_ += stride_;
-    if (++stage_ == stage_count()) stage_ = 0, phase_ ^= 1;
+    if (++stage_ == job_.stage_count) stage_ = 0, phase_ ^= 1;
     if (--left_ == 0) seek();
   }
 
  private:
-  static constexpr int most_stages = ring_stages(unit_bytes, true);
-
-  __device__ __forceinline__ int stage_count() const {
-    return most_stages == ring_stages(unit_bytes, false) ? most_stages : job_.stage_count;
-  }
-
   // Moves to the range's next strip.
   __device__ __forceinline__ void seek() {
     // A warp past the last tile repeats that one, and stores nothing.
