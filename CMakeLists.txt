@@ -12,7 +12,7 @@ find_package(spdlog REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 # Each layer may use only those before it.
-foreach(layer core formats text backend model engine server convert lab cli)
+foreach(layer core formats text picture backend model engine server convert lab cli)
   add_subdirectory(src/${layer})
 endforeach()
 

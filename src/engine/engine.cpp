@@ -102,6 +102,8 @@ struct Engine::State {
       if (await_mail(start + (write_files ? file_delay : spill_delay))) return;
       while (!has_mail && scheduler.tidy(write_files)) publish_status();
     }
+    // On the CPU, loading the vision tower takes little time beside a picture's.
+    while (plan.stages.back().device.kind == DeviceKind::cuda && !has_mail && scheduler.warm_up()) continue;
     await_mail();
   }
 

@@ -47,6 +47,7 @@ struct EngineStatus {
   uint64_t drafted_tokens = 0;
   uint64_t accepted_tokens = 0;
   uint64_t decode_steps = 0;
+  uint64_t encoded_pictures = 0;
   uint64_t suspensions = 0;  // Of running requests, for lack of pages.
   double prompt_seconds = 0;
   double output_seconds = 0;

@@ -24,8 +24,8 @@ void log_miss(const Sequence& sequence, const Resumption& resumption) {
 
 }  // namespace
 
-PromptReader::PromptReader(Model& model, PrefixCache& cache, Drafter& drafter)
-    : model_(model), cache_(cache), drafter_(drafter), builder_(model.pools().prefill_rows) {}
+PromptReader::PromptReader(Model& model, PrefixCache& cache, Drafter& drafter, PictureEncoder& pictures)
+    : model_(model), cache_(cache), drafter_(drafter), pictures_(pictures), builder_(model.pools().prefill_rows) {}
 
 int PromptReader::capacity(const Sequence& sequence) const {
   return std::min(sequence.text.size() + max_tree_rows, sequence.text.max_size());
@@ -91,8 +91,7 @@ bool PromptReader::read_chunk(Sequence& sequence) {
   std::deque<int>& positions = sequence.snapshot_positions;
   const int first = sequence.length;
   const int end = std::min(first + pools.prefill_rows, positions.empty() ? sequence.read_end : positions.front());
-  text.guard([&] { text.prepare_pictures(first, end, model_.config().hidden_size); });
-  if (text.ended()) return false;
+  if (text.ended() || !text.prepare_pictures(first, end, pictures_)) return false;
 
   builder_.clear();
   builder_.add_run(sequence, first, pools.prefill_cell());

@@ -12,12 +12,13 @@ namespace pergola {
 // depend only on it and on what the cache holds, never on what else is running.
 class PromptReader {
  public:
-  PromptReader(Model& model, PrefixCache& cache, Drafter& drafter);
+  PromptReader(Model& model, PrefixCache& cache, Drafter& drafter, PictureEncoder& pictures);
 
   // Starts a sequence in `slot` from as much as the cache has. Returns false if that would leave fewer than
   // `spare_pages`.
   bool start(Sequence& sequence, int slot, int spare_pages);
-  // Returns whether the cache has gained a place to resume from.
+  // Reads a chunk, or works for a while on a picture in it. Returns whether the cache has gained a place to resume
+  // from.
   bool read_chunk(Sequence& sequence);
   // Commits all that is pending, and lets the cache have the sequence as it stands.
   void publish(Sequence& sequence);
@@ -31,6 +32,7 @@ class PromptReader {
   Model& model_;
   PrefixCache& cache_;
   Drafter& drafter_;
+  PictureEncoder& pictures_;
   StepBuilder builder_;
 };
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backend/sampling.h"
+#include "core/image.h"
 #include "core/numeric.h"
 
 namespace pergola {
@@ -69,8 +70,8 @@ struct PromptPicture {
   int rows = 0;
   int columns = 0;
   uint64_t content_hash = 0;
-  // Gives [token][hidden]. Called on the engine's thread, and not at all if the cache holds the picture's tokens.
-  std::function<std::vector<float>()> encode;
+  // Gives it, a cell to each token. Called on any thread, and not at all if the engine has its tokens or embeddings.
+  std::function<std::shared_ptr<const Image>()> pixels;
 };
 
 // For benchmarks: every round drafts like this, whatever it gains. The output does not change.

@@ -20,7 +20,8 @@ Scheduler::Scheduler(Model& model, const Plan& plan, const EngineOptions& option
     : model_(model),
       cache_(model, {plan.host_cache_bytes, plan.prefill_tokens_per_second}, std::move(files)),
       drafter_(model, plan, options, token_count),
-      reader_(model, cache_, drafter_),
+      pictures_(model.tower()),
+      reader_(model, cache_, drafter_, pictures_),
       decoder_(model, drafter_),
       on_change_(std::move(on_change)) {
   decoders_.reserve(plan.slot_count);
@@ -153,10 +154,9 @@ void Scheduler::gather_decoders() {
     Transcript& text = sequence.text;
     if (sequence.is_reading()) continue;
     text.start_output();
-    if (sequence.length < text.prompt_size()) {
-      text.guard([&] { text.prepare_pictures(sequence.length, text.prompt_size(), model_.config().hidden_size); });
-    }
     if (text.ended()) continue;
+    if (sequence.length < text.prompt_size() && !text.prepare_pictures(sequence.length, text.prompt_size(), pictures_))
+      continue;
     // The pool holds a whole context, so the oldest request always goes on.
     while (index < running_.size() && !cache_.grow(sequence.lease, reader_.capacity(sequence))) suspend_newest();
     if (index < running_.size()) decoders_.push_back(&sequence);
@@ -210,6 +210,7 @@ void Scheduler::describe(EngineStatus& status) const {
   status.running = static_cast<int>(running_.size());
   status.queued = static_cast<int>(queue_.size());
   status.cache = cache_.usage();
+  status.encoded_pictures = pictures_.encoded_count();
   for (const auto& sequence : running_) {
     const Transcript& text = sequence->text;
     status.slots[sequence->slot] = {.request = sequence->id,

@@ -9,6 +9,7 @@
 #include "engine/cache/prefix_cache.h"
 #include "engine/decoder.h"
 #include "engine/draft/drafter.h"
+#include "engine/picture_encoder.h"
 #include "engine/prompt_reader.h"
 #include "engine/sequence.h"
 
@@ -30,6 +31,7 @@ class Scheduler {
 
   bool is_idle() const { return running_.empty() && queue_.empty(); }
   void step();
+  bool warm_up() { return pictures_.warm_up(); }
   bool tidy(bool write_files) { return cache_.tidy(write_files); }
 
   void describe(EngineStatus& status) const;
@@ -48,6 +50,7 @@ class Scheduler {
   Model& model_;
   PrefixCache cache_;
   Drafter drafter_;
+  PictureEncoder pictures_;
   PromptReader reader_;
   Decoder decoder_;
   std::function<void()> on_change_;

@@ -6,6 +6,7 @@
 
 #include "backend/layout.h"
 #include "core/error.h"
+#include "engine/picture_encoder.h"
 
 namespace pergola {
 namespace {
@@ -57,25 +58,28 @@ const Transcript::Picture* Transcript::picture_before(int index) const {
   return nullptr;
 }
 
-void Transcript::prepare_pictures(int first, int end, int hidden_size) {
+bool Transcript::prepare_pictures(int first, int last, PictureEncoder& encoder) {
   for (Picture& picture : pictures_) {
     // The MTP layer may read the last tokens again.
-    if (picture.end + 2 * max_tree_rows <= first) {
-      picture.embeddings = std::vector<float>();
-    } else if (picture.end > first && picture.source->position < end && picture.embeddings.empty()) {
-      picture.embeddings = picture.source->encode();
-      if (std::ssize(picture.embeddings) != int64_t{picture.end - picture.source->position} * hidden_size) {
-        fail("a picture's embeddings do not match its {} by {} tokens", picture.source->rows, picture.source->columns);
-      }
+    if (picture.end + 2 * max_tree_rows <= first) picture.encoding.reset();
+    if (picture.end <= first || picture.source->position >= last) continue;
+    if (!picture.encoding) picture.encoding = encoder.find(*picture.source);
+    if (!picture.encoding->is_done()) {
+      encoder.advance(picture.encoding);
+      return false;
     }
+    if (picture.encoding->error.empty()) continue;
+    end(FinishReason::failed, picture.encoding->error);
+    return false;
   }
+  return true;
 }
 
 RowInput Transcript::input(int index) const {
   if (tokens_[index] >= 0) return {.token = tokens_[index]};
   const Picture& picture = *picture_before(index);
-  const size_t width = picture.embeddings.size() / (picture.end - picture.source->position);
-  return {.embedding = picture.embeddings.data() + width * (index - picture.source->position)};
+  const size_t width = picture.encoding->embeddings.size() / (picture.end - picture.source->position);
+  return {.embedding = picture.encoding->embeddings.data() + width * (index - picture.source->position)};
 }
 
 std::array<int32_t, 3> Transcript::rotary_position(int index) const {

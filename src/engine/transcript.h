@@ -17,6 +17,9 @@
 
 namespace pergola {
 
+class PictureEncoder;
+struct PictureEncoding;
+
 // One request's tokens, and all that decides which comes next and when they end. It knows nothing of devices or drafts,
 // and is given the same picks in the same order whichever way they were computed.
 class Transcript {
@@ -34,8 +37,9 @@ class Transcript {
   // Tokens before this will not be taken back, and may be committed. Fewer than max_tree_rows follow it.
   int firm_size() const;
 
-  // Encodes the pictures that have tokens in [first, end), and lets go of earlier ones.
-  void prepare_pictures(int first, int end, int hidden_size);
+  // Whether the pictures that have tokens in [first, last) are encoded. If not, it does a slice of that work, which may
+  // end the request. It lets go of earlier pictures.
+  bool prepare_pictures(int first, int last, PictureEncoder& encoder);
   RowInput input(int index) const;
   std::array<int32_t, 3> rotary_position(int index) const;  // Also past the end.
 
@@ -80,7 +84,7 @@ class Transcript {
     const PromptPicture* source = nullptr;
     int end = 0;
     int first_position = 0;  // Rotary.
-    std::vector<float> embeddings;
+    std::shared_ptr<PictureEncoding> encoding;
   };
 
   const Picture* picture_before(int index) const;

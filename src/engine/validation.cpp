@@ -79,7 +79,7 @@ void validate(const Request& request, int context, int token_count) {
   for (const PromptPicture& picture : request.pictures) {
     const bool follows = picture.position >= position && picture.rows > 0 && picture.columns > 0;
     position = picture.position + int64_t{picture.rows} * picture.columns;
-    require(follows && position <= size && picture.encode, "messages", "have a picture that is out of place");
+    require(follows && position <= size && picture.pixels, "messages", "have a picture that is out of place");
   }
 }
 

@@ -89,7 +89,7 @@ void Target::load(const server::ModelSettings& model, bool roofline) {
     // The devices' start belongs to the load, and their measurement does not.
     const std::vector<DeviceProfile> devices = probe_devices(model.engine);
     const double probed = now_seconds();
-    const Plan plan = make_plan(open_model_files(model.location, model.draft_location), devices, model.engine);
+    const Plan plan = make_plan(open_model_files(model), devices, model.engine);
     for (const StagePlan& stage : plan.stages) {
       if (stage.device.present) bandwidth_of(stage.device, model.engine.backend);
     }

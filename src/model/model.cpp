@@ -44,6 +44,7 @@ Model::Model(ModelFiles files, std::span<const Placement> placements, const Pool
     }
     ++hops_.back().blocks.end;
   }
+  if (files_.tower) tower_ = std::make_unique<Tower>(last().backend(), *files_.tower, files_.picture_tokens);
 }
 
 bool Model::is_recurrent() const { return std::ranges::count(config().layers, Mixer::delta) > 0; }
@@ -56,6 +57,7 @@ std::vector<size_t> Model::allocated_bytes() const {
 }
 
 void Model::run_trunk(const Step& step, std::span<const RowInput> inputs) {
+  if (tower_) tower_->make_way();
   if (step.runs.empty()) {
     run_on_last(step, inputs, Program::score);
     return;
@@ -91,6 +93,7 @@ void Model::run_trunk(const Step& step, std::span<const RowInput> inputs) {
 }
 
 void Model::run_draft(const Step& step, std::span<const RowInput> inputs) {
+  if (tower_) tower_->make_way();
   run_on_last(step, inputs, step.outputs.empty() ? Program::fill_draft_cache : Program::draft | Program::score);
 }
 

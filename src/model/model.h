@@ -9,6 +9,7 @@
 #include "model/pools.h"
 #include "model/record.h"
 #include "model/stage.h"
+#include "model/tower.h"
 
 namespace pergola {
 
@@ -25,7 +26,8 @@ class Model {
   const ModelConfig& config() const { return files_.trunk->config(); }
   const PoolShape& pools() const { return pools_; }
   bool is_recurrent() const;
-  std::vector<size_t> allocated_bytes() const;  // By stage.
+  Tower* tower() const { return tower_.get(); }  // Null without vision.
+  std::vector<size_t> allocated_bytes() const;   // By stage.
 
   // A step of any kind, keeping each row's state in its cell and scoring the outputs. A decode step may have outputs
   // alone. A prefill has none, and fills the MTP layer's cache too, from its rows' `state_source`.
@@ -59,6 +61,7 @@ class Model {
   Embedding embedding_;
   std::vector<std::unique_ptr<Stage>> stages_;
   std::vector<Hop> hops_;
+  std::unique_ptr<Tower> tower_;
 };
 
 }  // namespace pergola

@@ -25,14 +25,15 @@ StageLayout::StageLayout(const ModelConfig& config, LayerRange layers, const Poo
       cell_bytes(has_head ? sizeof(float) * config.hidden_size : 0) {}
 
 WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& layout, const PoolShape& pools,
-                               int token_count) {
+                               int token_count, size_t tower_bytes) {
   return {.config = config,
           .token_count = token_count,
           .prefill_rows = pools.prefill_rows,
           .slot_count = pools.slot_count,
           .context = pools.context,
           .kv_format = pools.kv_format,
-          .has_head = layout.has_head};
+          .has_head = layout.has_head,
+          .tower_bytes = layout.has_head ? tower_bytes : 0};
 }
 
 WeightCost layer_cost(const ModelCost& cost, LayerRange layers, const PoolShape& pools) {
@@ -54,7 +55,7 @@ StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceK
           .cache = array(layout.page_bytes(), pools.page_count) - draft_cache,
           .states = array(layout.state_bytes(), pools.slot_count + pools.snapshot_count) +
                     array(layout.log_bytes(), pools.slot_count),
-          .scratch = footprint(kind, workspace_shape(config, layout, pools, config.vocabulary_size)) +
+          .scratch = footprint(kind, workspace_shape(config, layout, pools, config.vocabulary_size, cost.tower_bytes)) +
                      array(layout.cell_bytes, pools.cell_count())};
 }
 

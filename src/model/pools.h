@@ -72,8 +72,9 @@ struct StageBytes {
   size_t total() const { return weights + drafts + cache + states + scratch; }
 };
 
+// The vision tower runs where the head is.
 WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& layout, const PoolShape& pools,
-                               int token_count);
+                               int token_count, size_t tower_bytes);
 
 // Of the stage's layers, without the head. `cost` must have been measured for the stage's kind of device.
 WeightCost layer_cost(const ModelCost& cost, LayerRange layers, const PoolShape& pools);

@@ -11,7 +11,8 @@ Stage::Stage(const ModelFiles& files, const Placement& placement, const PoolShap
       layout_(files.trunk->config(), placement.layers, pools),
       first_layer_(placement.layers.first),
       is_interrupted_(first_layer_ < pools.offloaded_layers) {
-  backend_->reserve(placement.reserved_bytes, workspace_shape(files.trunk->config(), layout_, pools, token_count));
+  backend_->reserve(placement.reserved_bytes, workspace_shape(files.trunk->config(), layout_, pools, token_count,
+                                                              measure_tower(files, placement.backend.kind)));
   pages_ = allocate(layout_.page_bytes(), pools.page_count);
   states_ = allocate(layout_.state_bytes(), pools.slot_count + pools.snapshot_count);
   cells_ = allocate(layout_.cell_bytes, pools.cell_count());

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backend/footprint.h"
+#include "backend/tower_device.h"
 #include "model/low_bit_store.h"
 
 namespace pergola {
@@ -187,10 +188,14 @@ WeightCost& WeightCost::operator+=(const WeightCost& other) {
   return *this;
 }
 
+size_t measure_tower(const ModelFiles& files, DeviceKind kind) {
+  return files.tower ? tower_bytes(kind, *files.tower, files.picture_tokens) : 0;
+}
+
 ModelCost measure_weights(const ModelFiles& files, DeviceKind kind) {
   const ModelConfig& config = files.trunk->config();
   WeightCounter counter(kind, config.experts.chosen);
-  ModelCost cost;
+  ModelCost cost = {.tower_bytes = measure_tower(files, kind)};
   for (int index = 0; index < std::ssize(config.layers); ++index) {
     load_mixer(counter, files, index);
     cost.mixers.push_back(counter.take());

@@ -84,8 +84,11 @@ struct ModelCost {
   std::vector<WeightCost> mixers, feed_forwards;  // By layer.
   WeightCost head;
   WeightCost draft;
+  size_t tower_bytes = 0;
 };
 
+// For WorkspaceShape::tower_bytes.
+size_t measure_tower(const ModelFiles& files, DeviceKind kind);
 ModelCost measure_weights(const ModelFiles& files, DeviceKind kind);
 
 // The angle per position of each rotated pair, and the gain on its sine and cosine.

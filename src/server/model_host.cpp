@@ -76,6 +76,7 @@ ModelHost::Target ModelHost::find(const std::string& name) const {
     target->name = candidate;
     target->location = location;
     target->draft_location.clear();
+    target->vision.tower_location.clear();
     return target;
   }
   return nullptr;
@@ -167,7 +168,7 @@ void ModelHost::replace(const std::shared_ptr<Waiter>& waiter) {
     std::exception_ptr failure;
     try {
       // Files that do not open leave the old model as it is.
-      const ModelFiles files = target ? open_model_files(target->location, target->draft_location) : ModelFiles();
+      const ModelFiles files = target ? open_model_files(*target) : ModelFiles();
       std::unique_ptr<LoadedModel> old;
       {
         const std::lock_guard lock(mutex_);

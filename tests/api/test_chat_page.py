@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from harness import GREETING, TINY, Server, wait_until, writing
+from pictures import data_url, square
 from playwright.sync_api import expect, sync_playwright
 
 MARKDOWN = """## Summing a list
@@ -131,3 +132,30 @@ def test_a_server_with_a_key(page):
         page.keyboard.press("Escape")
         page.get_by_role("button", name="Regenerate").click()
         expect(page.locator(".answer")).to_have_text(GREETING)
+
+
+GIVE_FILE = """([kind, address, type]) => {
+  const data = new DataTransfer();
+  const bytes = Uint8Array.from(atob(address.split(",")[1]), (letter) => letter.charCodeAt(0));
+  data.items.add(new File([bytes], "shot", { type }));
+  const options = { bubbles: true, clipboardData: data, dataTransfer: data };
+  document.getElementById("text").dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+}"""
+
+
+def test_pictures_are_pasted_and_dropped(tiny, page):
+    page.goto(tiny.url)
+    add_to_requests(page, {"temperature": 0, "enable_thinking": False})
+    page.evaluate(GIVE_FILE, ["drop", data_url(b"not a picture"), "image/png"])
+    expect(page.locator("#refused")).to_have_text("shot is damaged.")
+    page.evaluate(GIVE_FILE, ["drop", data_url(square("red")), "image/png"])
+    page.get_by_role("button", name="Remove shot").click()
+    # Larger than the tab's storage.
+    page.evaluate(GIVE_FILE, ["paste", data_url(square("blue") + bytes(6_000_000)), "image/png"])
+    expect(page.locator("#attached img")).to_have_count(1)
+    say(page, "What color is the square?")
+    expect(page.locator(".answer")).to_have_text("blue")
+    expect(page.locator(".question img")).to_have_count(1)
+    expect(page.locator("#send")).to_be_visible()
+    page.reload()
+    expect(page.locator(".question")).to_contain_text("[picture]")

@@ -11,6 +11,7 @@ import anthropic
 import openai
 import pytest
 from harness import GREETING, TINY, WEATHER, Server, chat_tools, run, user, wait_until
+from pictures import data_url, picture_part, square
 
 HELLO = {"messages": [user("Hello")], "max_tokens": 1}
 
@@ -83,7 +84,8 @@ def test_an_open_address_needs_a_key():
 def test_no_address_in_a_request_is_fetched(tiny):
     with socket.create_server(("127.0.0.1", 0)) as mock:
         address = f"http://127.0.0.1:{mock.getsockname()[1]}/a.png"
-        tiny.chat([user([{"type": "image_url", "image_url": {"url": address}}])], max_tokens=1)
+        reply = tiny.post("/v1/chat/completions", {"messages": [user([picture_part(address)])]})
+        assert reply.status == 400 and "fetches no addresses" in reply.text
         mock.setblocking(False)
         with pytest.raises(BlockingIOError):
             mock.accept()
@@ -127,7 +129,7 @@ def test_more_text_than_any_context_holds_is_an_overflow_at_once(tiny):
 
 
 def test_large_requests_that_users_do_send(tiny):
-    screenshot = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 30_000_000}}
+    screenshot = picture_part(data_url(square("red") + bytes(22_000_000)))
     metadata = dict.fromkeys(map(str, range(200_000)), 0)
     assert (
         tiny.post("/v1/chat/completions", HELLO | {"messages": [user([screenshot])], "metadata": metadata}).status
@@ -167,7 +169,7 @@ SETTINGS = {"stream": True, "stop": ["x"], "logit_bias": [[5, 1]], "seed": 1, "n
 SAMPLES = {
     "/v1/chat/completions": {
         "messages": [
-            user([{"type": "text", "text": "Hi"}, {"type": "image_url", "image_url": {"url": "data:,"}}]),
+            user([{"type": "text", "text": "Hi"}, picture_part(data_url(square("red")))]),
             {"role": "assistant", "tool_calls": [{"id": "a", "function": CALL | {"arguments": "{}"}}]},
             {"role": "tool", "tool_call_id": "a", "content": "3 C"},
         ],

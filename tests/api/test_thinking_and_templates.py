@@ -1,7 +1,5 @@
 """Thinking in every spelling, and histories that templates would refuse."""
 
-import base64
-
 import pytest
 from harness import GREETING, SHARED, TINY, WEATHER, Server, chat_tools, gist, user
 
@@ -166,23 +164,3 @@ def test_what_a_template_raises_is_a_400(tmp_path):
         assert server.prompt([user("yes")]) == "yes\n"
         reply = server.post("/v1/chat/completions", {"messages": [user("no")]})
     assert reply.status == 400 and "Not that word." in reply.json["error"]["message"]
-
-
-def test_without_vision_the_model_is_told_of_each_picture(tiny):
-    assert tiny.get("/props").json["modalities"]["vision"] is False
-    assert tiny.get("/v1/models").json["data"][0]["architecture"]["input_modalities"] == ["text"]
-    data = base64.b64encode(b"\x89PNG").decode()
-    address = "data:image/png;base64," + data
-    chat = [user([{"type": "image_url", "image_url": {"url": address}}])]
-    assert "left out" in tiny.prompt(chat)
-    source = {"type": "base64", "media_type": "image/png", "data": data}
-    counts = [
-        tiny.call("/v1/chat/completions/input_tokens", messages=chat),
-        tiny.call("/v1/responses/input_tokens", input=[user([{"type": "input_image", "image_url": address}])]),
-        tiny.call(
-            "/v1/messages/count_tokens",
-            messages=[user([{"type": "image", "source": source}])],
-            thinking={"type": "adaptive"},
-        ),
-    ]
-    assert {count["input_tokens"] for count in counts} == {len(tiny.tokens(tiny.prompt(chat)))}

@@ -88,29 +88,6 @@ TEST_P(RequestTest, FindsTheNeedleWithEveryCacheType) {
   }
 }
 
-TEST_P(RequestTest, SeesPicturesAndKeysTheCacheOnThem) {
-  SKIP_UNLESS_PRESENT(expected_path("red-centre.safetensors"));
-  TestEngine engine(small_options(kind()), shared_path("fixtures/dense-bf16"));
-  int encodings = 0;
-  const auto ask = [&](const std::string& picture) {
-    const auto [rows, columns] = picture_cells(picture);
-    std::string pads;
-    for (int index = 0; index < rows * columns; ++index) pads += "<|image_pad|>";
-    Request request = engine.request(question("<|vision_start|>" + pads + "<|vision_end|>What color is the square?"));
-    const auto first =
-        std::ranges::find(request.prompt, engine.tokenizer().marker("<|image_pad|>")) - request.prompt.begin();
-    request.pictures.push_back({static_cast<int>(first), rows, columns, std::hash<std::string>()(picture), [&] {
-                                  ++encodings;
-                                  return expected_floats(picture, "embeddings");
-                                }});
-    return engine.text(engine.run(request));
-  };
-  EXPECT_EQ(ask("red-centre"), "red");
-  EXPECT_EQ(ask("blue-top-right"), "blue");
-  EXPECT_EQ(ask("red-centre"), "red");
-  EXPECT_EQ(encodings, 2);
-}
-
 TEST_P(RequestTest, ObeysItsLimits) {
   EngineOptions options = small_options(kind());
   options.context = 300;

@@ -134,6 +134,7 @@ TEST_F(Hub, ChoosesQuantsAndBranches) {
   const fs::path first_part = resolve_model("a/gguf:q8_0", options_);
   EXPECT_EQ(read_file(first_part), "4");
   EXPECT_EQ(read_file(first_part.parent_path() / "M-Q8_0-00002-of-00002.gguf"), "5");
+  EXPECT_EQ(read_file(first_part.parent_path() / "../mmproj-F16.gguf"), "3");
   EXPECT_EQ(read_file(resolve_model("a/gguf", options_)), "2");
   EXPECT_EQ(read_file(resolve_model("a/gguf:UD-Q4_K_M", options_)), "1");
   EXPECT_EQ(read_file(resolve_model("a/gguf:Q4_K_M", options_)), "2");

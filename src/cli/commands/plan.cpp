@@ -11,7 +11,7 @@ Action declare_plan(Options& options) {
   declare_engine_options(options, model->engine);
   return [model] {
     locate_model(*model);
-    const ModelFiles files = open_model_files(model->location, model->draft_location);
+    const ModelFiles files = open_model_files(*model);
     const Plan plan = make_plan(files, probe_devices(model->engine), model->engine);
     fmt::print("{} ({})\n{}", files.trunk->name(), files.trunk->description(), describe(plan));
     return 0;

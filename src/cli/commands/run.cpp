@@ -9,6 +9,7 @@
 
 #include "cli/command.h"
 #include "cli/options/model_options.h"
+#include "core/mapped_file.h"
 #include "core/strings.h"
 #include "server/generation/generation.h"
 
@@ -22,6 +23,7 @@ struct RunSettings {
   std::string system;
   std::optional<std::string> prompt;
   std::string file_text;
+  std::vector<server::Picture> pictures;
 };
 
 volatile std::sig_atomic_t interrupted = 0;
@@ -76,6 +78,15 @@ std::optional<std::string> read_message() {
   }
 }
 
+// The first message shows the pictures, ahead of its words.
+void add_question(server::GenerationRequest& request, const std::string& text) {
+  std::vector<Message>& messages = request.conversation.messages;
+  const bool is_first = messages.empty() || messages.back().role == Role::system;
+  std::vector<Part>& parts = messages.emplace_back(Role::user).parts;
+  for (int index = 0; is_first && index < std::ssize(request.pictures); ++index) parts.push_back({.image = index});
+  parts.push_back({text});
+}
+
 void chat(const server::LoadedModel& model, const server::GenerationRequest& opening) {
   std::setlocale(LC_CTYPE, "");
   print_text(stderr, model.card()->name + ". Ctrl-C stops a reply, /clear starts again, Ctrl-D leaves.\n", true);
@@ -86,7 +97,7 @@ void chat(const server::LoadedModel& model, const server::GenerationRequest& ope
     if (command == "/exit" || command == "/quit") return;
     if (command == "/clear") request = opening;
     if (command == "/clear" || command.empty()) continue;
-    messages.push_back({Role::user, {{*text}}});
+    add_question(request, *text);
     interrupted = 0;
     std::signal(SIGINT, [](int /*signal*/) { interrupted = 1; });
     try {
@@ -116,9 +127,13 @@ int run(RunSettings& settings) {
   if (spdlog::get_level() == spdlog::level::info) spdlog::set_level(spdlog::level::warn);
   const std::optional<std::string> prompt = single_prompt(settings);
   locate_model(settings.model);
-  const server::LoadedModel model(open_model_files(settings.model.location, settings.model.draft_location),
-                                  settings.model);
+  const server::LoadedModel model(open_model_files(settings.model), settings.model);
+  if (!settings.pictures.empty() && !model.card()->vision) {
+    fail("{} cannot see pictures: it has no vision tower. For a GGUF model, put its mmproj file beside it",
+         model.card()->name);
+  }
   server::GenerationRequest request;
+  request.pictures = settings.pictures;
   if (!settings.system.empty()) request.conversation.messages.push_back({Role::system, {{settings.system}}});
   if (prompt) {
     // Reading it unasked would hang a script whose standard input is an idle pipe.
@@ -126,7 +141,7 @@ int run(RunSettings& settings) {
     if (isatty(STDIN_FILENO) == 0 && ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread > 0) {
       spdlog::warn("standard input is not part of the prompt; add `-f -` if it should be");
     }
-    request.conversation.messages.push_back({Role::user, {{*prompt}}});
+    add_question(request, *prompt);
     answer(model, request);
   } else {
     chat(model, request);
@@ -146,6 +161,14 @@ Action declare_run(Options& options) {
                 text = read_text_file(path);
                 if (text.empty()) fail("{} is empty", path);
               });
+  options
+      .add("--image", "FILE", "Show this picture with the first message; may be repeated",
+           [&pictures = settings->pictures](const std::string& path) {
+             const auto file = std::make_shared<std::string>(MappedFile(path).text());
+             measure_picture(*file);  // A wrong file is refused before the model loads.
+             pictures.push_back({path, file});
+           })
+      .list = true;
   options.add("--system-prompt,-sys,--system", "TEXT", "The system message", text_into(settings->system));
   declare_engine_options(options, settings->model.engine);
   declare_reply_options(options, settings->model);

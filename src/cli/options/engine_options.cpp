@@ -119,7 +119,7 @@ void declare_speed(Options& options, EngineOptions& engine) {
 void declare_llama_server_flags(Options& options) {
   // What these ask for is always so.
   declare_ignored(options, "--jinja,--kv-unified,-kvu,--cont-batching,-cb,--no-context-shift,--swa-full", "");
-  declare_ignored(options, "--no-warmup,--cache-prompt,--no-mmproj,--no-mmproj-offload,--mmap", "");
+  declare_ignored(options, "--no-warmup,--cache-prompt,--no-mmproj-offload,--mmap", "");
   for (const char* names : {"--flash-attn,-fa", "--fit,-fit"}) {
     Option& option = options.add(names, "on|off|auto", "", [](const std::string& text) {
       if (lower_case(text) != "auto" && !parse_boolean(text)) spdlog::info("flash attention and fitting are always on");
@@ -151,9 +151,6 @@ void declare_llama_server_flags(Options& options) {
   for (const char* names : {"--no-mmap", "--mlock"})
     declare_ignored(options, names, "", "weights are repacked as they load");
   declare_ignored(options, "--slot-save-path", "FOLDER", "--cache-dir keeps conversations across restarts");
-  for (const char* names : {"--mmproj,-mm", "--image-max-tokens", "--image-min-tokens"}) {
-    declare_ignored(options, names, "VALUE", "this release reads text only");
-  }
 }
 
 }  // namespace

@@ -52,6 +52,13 @@ void declare_model_options(Options& options, server::ModelSettings& model) {
   options.add("--model,-m,-hf,--hf-repo", "MODEL", "The same, as an option", text_into(model.location));
   options.add("--model-draft,-md", "MODEL", "Take the MTP head from this file or model",
               text_into(model.draft_location));
+  server::VisionSettings& vision = model.vision;
+  options.add("--mmproj,-mm", "FILE", "Take the vision tower from this GGUF file", text_into(vision.tower_location));
+  options.add_switch("--no-mmproj", "Leave the vision tower out", vision.enabled, false);
+  options.add("--image-max-tokens", "N", "Shrink a picture to this many tokens (4096)",
+              integer_into(vision.limits.max_tokens, 1, 16384));
+  options.add("--image-min-tokens", "N", "Enlarge a picture to this many tokens (64)",
+              integer_into(vision.limits.min_tokens, 1, 16384));
 }
 
 void declare_reply_options(Options& options, server::ModelSettings& model) {

@@ -168,6 +168,7 @@ class Planner {
     advise("--spec lookup", [](PoolShape& pools) { pools.mtp = false; });
     advise("-np 1", [](PoolShape& pools) { pools.slot_count = 1; });
     advise("-ub 256", [](PoolShape& pools) { pools.prefill_rows = 256; });
+    if (files_.tower) message += "\n  --no-mmproj, or a smaller --image-max-tokens, may save some memory";
     if (!has_advice) {
       message += fmt::format("\n  it would take a file with fewer bits, or {}",
                              uses_cpu(roomiest) ? "more memory" : "the CPU as one of --devices");
@@ -262,6 +263,10 @@ class Planner {
       pools.mtp = false;
       const int without = largest_context(lineup, pools, default_context_limit(lineup));
       if (without > plan.context) note(fmt::format("Without MTP (--spec lookup) the context would be {}.", without));
+    }
+    if (files_.tower) {
+      note(fmt::format("Pictures take up to {} tokens each. The vision tower is from {}.", files_.picture_tokens,
+                       files_.tower->origin));
     }
     if (options_.speculation == Speculation::automatic && !files_.draft) {
       note("The model has no MTP weights, so drafts come from lookup alone.");

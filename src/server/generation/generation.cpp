@@ -65,6 +65,7 @@ Request engine_request(const LoadedModel& model, const GenerationRequest& reques
   Request made{
       .prompt = std::move(prompt.tokens),
       .boundaries = boundaries_of(prompt),
+      .pictures = model.prepare_pictures(request, prompt),
       .sampler = model.sampler(request.sampling, prompt.reply.thinking == ThinkingStart::inside),
       .max_tokens = either(request.max_tokens, model.defaults().max_tokens).value_or(-1),
       .stop_tokens = to_tokens(request.stop_tokens, tokenizer, "stop"),

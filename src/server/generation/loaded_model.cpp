@@ -62,6 +62,12 @@ void SamplingChoices::apply_to(SamplerSettings& settings) const {
   settings.top_k = std::max(settings.top_k, 0);
 }
 
+ModelFiles open_model_files(const ModelSettings& settings) {
+  ModelFiles files = pergola::open_model_files(settings.location, settings.draft_location);
+  open_tower(files, settings.vision);
+  return files;
+}
+
 struct LoadedModel::Text {
   Text(const TextAssets& assets, const ModelConfig& config)
       : tokenizer(assets.vocabulary),
@@ -93,6 +99,8 @@ LoadedModel::LoadedModel(const ModelFiles& files, const ModelSettings& settings)
   text_ = building.get();
 
   const ChatFormat::Capabilities& capabilities = text_->format.capabilities();
+  if (files.tower && capabilities.images)
+    pictures_ = std::make_unique<PictureReader>(*files.tower, settings.vision.limits);
   card_ = std::make_shared<ModelCard>(ModelCard{
       .name = name,
       .location = settings.location,
@@ -102,6 +110,7 @@ LoadedModel::LoadedModel(const ModelFiles& files, const ModelSettings& settings)
       .chat_template = text_->format.source(),
       .capabilities = capabilities,
       .sampler = sampler({}, defaults_.thinking.value_or(capabilities.thinks_by_default)),
+      .vision = pictures_ != nullptr,
   });
   spdlog::info("loaded in {:.2f} s", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
 }
@@ -119,6 +128,21 @@ void LoadedModel::check_text_size(size_t bytes, const std::string& field) const 
                         card_->plan.context);
 }
 
+void LoadedModel::measure_pictures(const GenerationRequest& request, Conversation& conversation) const {
+  if (request.pictures.empty()) return;
+  if (!pictures_) return spdlog::warn("{} has no vision tower, and is told that pictures were left out", card_->name);
+  // A few bytes can declare thousands of tokens, so a hopeless prompt is not built.
+  constexpr int max_picture_tokens = 1 << 22;
+  int total = 0;
+  for (Message& message : conversation.messages) {
+    for (Part& part : message.parts) {
+      if (part.image < 0) continue;
+      total += part.image_token_count = pictures_->token_count(request.pictures[part.image]);
+      if (total > max_picture_tokens) throw ContextOverflow("messages", total, card_->plan.context);
+    }
+  }
+}
+
 Prompt LoadedModel::build_prompt(const GenerationRequest& request) const {
   check_text_size(text_size(request.conversation), "messages");
   Conversation conversation = request.conversation;
@@ -128,9 +152,17 @@ Prompt LoadedModel::build_prompt(const GenerationRequest& request) const {
     conversation.thinking = defaults_.thinking ? defaults_.thinking : request.thinking_by_default;
   }
   if (conversation.effort.empty() && !(turned_on && defaults_.effort == "none")) conversation.effort = defaults_.effort;
+  measure_pictures(request, conversation);
   Prompt prompt = text_->format.build_prompt(conversation);
   prompt.reply.separate_reasoning = request.separate_reasoning.value_or(defaults_.separate_reasoning.value_or(true));
   return prompt;
+}
+
+std::vector<PromptPicture> LoadedModel::prepare_pictures(const GenerationRequest& request, const Prompt& prompt) const {
+  std::vector<PromptPicture> prepared;
+  for (const ImageSpan& span : prompt.images)
+    prepared.push_back(pictures_->prepare(request.pictures[span.image], span.offset));
+  return prepared;
 }
 
 SamplerSettings LoadedModel::sampler(const SamplingChoices& requested, bool thinking) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "server/generation/pictures.h"
 #include "server/generation/request.h"
 #include "text/chat_format.h"
 #include "text/constraint.h"
@@ -26,8 +27,11 @@ struct ModelSettings {
   std::string name;           // Empty for the checkpoint's own.
   std::string chat_template;  // Empty for the model's own.
   EngineOptions engine;
+  VisionSettings vision;
   RequestDefaults defaults;
 };
+
+ModelFiles open_model_files(const ModelSettings& settings);
 
 // What clients are told about a model. It outlives the weights.
 struct ModelCard {
@@ -60,14 +64,19 @@ class LoadedModel {
   Prompt build_prompt(const GenerationRequest& request) const;
   // Throws ContextOverflow for more text than any context holds, before time is spent on counting its tokens.
   void check_text_size(size_t bytes, const std::string& field) const;
+  // Those that `prompt` shows.
+  std::vector<PromptPicture> prepare_pictures(const GenerationRequest& request, const Prompt& prompt) const;
   SamplerSettings sampler(const SamplingChoices& requested, bool thinking) const;
 
  private:
   struct Text;
 
+  void measure_pictures(const GenerationRequest& request, Conversation& conversation) const;
+
   RequestDefaults defaults_;
   std::unique_ptr<Text> text_;
-  std::unique_ptr<Engine> engine_;  // After text_, which its requests use until it is gone.
+  std::unique_ptr<PictureReader> pictures_;  // Null without vision.
+  std::unique_ptr<Engine> engine_;           // After text_, which its requests use until it is gone.
   std::shared_ptr<const ModelCard> card_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -39,7 +40,7 @@ using TextOrTokens = std::variant<std::string, std::vector<Token>>;
 // As the client sent it; no address is fetched.
 struct Picture {
   std::string field;
-  std::string base64;  // Empty if it was only referred to.
+  std::shared_ptr<const std::string> file;  // Null if it was only referred to.
 };
 
 struct TokenBias {

@@ -7,10 +7,17 @@ const settings = ["system", "thinking", "temperature", "key"];
 const saved = JSON.parse(sessionStorage.getItem(storageKey) ?? "{}");
 let turns = saved.turns ?? [];
 let running = null;
+const pictureTypes = ["image/png", "image/jpeg", "image/webp", "image/gif"];
 
 function save() {
   const values = Object.fromEntries(settings.map((id) => [id, element(id).value]));
-  sessionStorage.setItem(storageKey, JSON.stringify({ turns, ...values }));
+  const store = (kept) => sessionStorage.setItem(storageKey, JSON.stringify({ turns: kept, ...values }));
+  try {
+    store(turns);
+  } catch {
+    // The storage holds a few megabytes. Past that only the words survive a reload.
+    store(turns.map(({ pictures = [], ...turn }) => ({ ...turn, content: "[picture]\n".repeat(pictures.length) + turn.content })));
+  }
 }
 
 async function call(path, body, signal) {
@@ -128,16 +135,48 @@ class ReplyView {
   }
 }
 
+const pictureNode = (src, alt) => Object.assign(new Image(), { src, alt });
+
+async function attach(file) {
+  if (!pictureTypes.includes(file.type)) throw new Error(`${file.name} is not a PNG, JPEG, WebP or GIF picture.`);
+  const reader = new FileReader();
+  reader.readAsDataURL(file);
+  await new Promise((resolve) => (reader.onloadend = resolve));
+  const picture = pictureNode(reader.result, `Remove ${file.name}`);
+  await picture.decode().catch(() => Promise.reject(new Error(`${file.name} is damaged.`)));
+  const button = Object.assign(document.createElement("button"), { title: picture.alt, onclick: () => button.remove() });
+  button.append(picture);
+  element("attached").append(button);
+}
+
+async function takeFiles(event, { files }) {
+  if (!files.length) return;
+  event.preventDefault();
+  element("refused").hidden = true;
+  for (const file of [...files]) {
+    await attach(file).catch(({ message }) => Object.assign(element("refused"), { hidden: false, textContent: message }));
+  }
+  element("text").focus();
+}
+
 function show(turn) {
   if (turn.role === "assistant") return new ReplyView(turn).update();
   const node = Object.assign(document.createElement("div"), { className: "question", textContent: turn.content });
+  const pictures = Object.assign(document.createElement("div"), { className: "pictures" });
+  pictures.append(...(turn.pictures ?? []).map((src) => pictureNode(src, "Attached picture")));
+  node.prepend(pictures);
   element("turns").append(node);
+}
+
+function contentOf({ content, pictures }) {
+  if (!pictures?.length) return content;
+  return [...pictures.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
 }
 
 function chatRequest() {
   const messages = turns
-    .filter((turn) => turn.content)
-    .map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning }));
+    .map((turn) => ({ role: turn.role, content: contentOf(turn), reasoning_content: turn.reasoning }))
+    .filter((message) => message.content);
   if (element("system").value) messages.unshift({ role: "system", content: element("system").value });
   const request = { model: element("model").value, messages, stream: true, timings_per_token: true, return_progress: true };
   if (element("thinking").value) request.enable_thinking = element("thinking").value === "on";
@@ -201,9 +240,12 @@ async function listModels() {
 element("composer").onsubmit = (event) => {
   event.preventDefault();
   const content = element("text").value;
-  if (running || !content.trim()) return;
+  const pictures = [...element("attached").querySelectorAll("img")].map((picture) => picture.src);
+  if (running || !(content.trim() || pictures.length)) return;
+  element("attached").replaceChildren();
+  element("refused").hidden = true;
   element("text").value = "";
-  turns.push({ role: "user", content });
+  turns.push({ role: "user", content, pictures });
   show(turns.at(-1));
   answer();
 };
@@ -213,6 +255,15 @@ element("text").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   element("composer").requestSubmit();
+};
+
+// An office program copies text with a picture of it, and the text is what is meant.
+document.onpaste = (event) => {
+  if (!event.clipboardData.types.includes("text/rtf")) takeFiles(event, event.clipboardData);
+};
+document.ondrop = (event) => takeFiles(event, event.dataTransfer);
+document.ondragover = (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
 };
 
 element("stop").onclick = () => running?.controller.abort();

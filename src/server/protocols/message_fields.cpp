@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/strings.h"
+#include "server/generation/pictures.h"
 #include "server/protocols/request_fields.h"
 
 namespace pergola::server {
@@ -10,13 +11,13 @@ namespace {
 
 Picture read_picture(const Field& part) {
   const Field source = part["source"];
-  if (source["data"]) return {part.path(), source["data"].text()};
+  if (source["data"]) return {part.path(), decode_base64(source["data"].text())};
   Field address = source ? source["url"] : part.first_of({"image_url", "image", "url"});
   if (address.is_object()) address = address["url"];
   const std::string_view text = address ? std::string_view(address.text()) : "";
   const size_t comma = text.find(',');
   const bool embedded = lower_case(text.substr(0, 5)) == "data:" && comma != std::string_view::npos;
-  return {part.path(), embedded ? std::string(text.substr(comma + 1)) : ""};
+  return {part.path(), embedded ? decode_base64(text.substr(comma + 1)) : nullptr};
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace {
 
 // Whatever a model writes, the page can run no other script and reach no other server.
 constexpr std::string_view content_security_policy =
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 Route asset_route(std::string path, std::string_view content_type, std::string_view bytes) {

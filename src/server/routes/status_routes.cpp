@@ -117,6 +117,7 @@ void metrics(const Call& call) {
   add("llamacpp:predicted_tokens_seconds", "Mean generation speed.", rate(status.output_tokens, status.output_seconds));
   add("pergola:requests_total", "Requests finished.", status.finished_requests);
   add("pergola:cached_tokens_total", "Prompt tokens found in the cache.", status.cached_tokens);
+  add("pergola:pictures_encoded_total", "Pictures run through the vision tower.", status.encoded_pictures);
   add("pergola:suspensions_total", "Times that a running request had to wait for cache pages.", status.suspensions);
   add("pergola:pages_in_use", "Cache pages held by running requests.", status.cache.pages_in_use);
   add("pergola:pages_cached", "Cache pages that hold earlier prompts.", status.cache.pages_cached);

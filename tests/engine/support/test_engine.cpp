@@ -48,6 +48,13 @@ class Collector final : public Sink {
   std::promise<Reply> promise_;
 };
 
+ModelFiles open_files(const std::string& location, bool sees) {
+  ModelFiles files = open_model_files(location);
+  if (sees) files.tower = files.trunk->find_tower();
+  files.picture_tokens = 1024;
+  return files;
+}
+
 }  // namespace
 
 std::string tiny_model() { return source_path("models/tiny"); }
@@ -62,8 +69,8 @@ EngineOptions small_options(DeviceKind kind, Speculation speculation) {
           .backend = {.thread_count = 1}};
 }
 
-TestEngine::TestEngine(const EngineOptions& options, const std::string& location)
-    : files_(open_model_files(location)),
+TestEngine::TestEngine(const EngineOptions& options, const std::string& location, bool sees)
+    : files_(open_files(location, sees)),
       assets_(files_.trunk->read_text_assets()),
       tokenizer_(assets_.vocabulary),
       engine_(files_, make_plan(files_, probe_devices(options), options), options, tokenizer_.size()) {}

@@ -37,7 +37,7 @@ EngineOptions small_options(DeviceKind kind, Speculation speculation = Speculati
 // An engine with its tokenizer, for requests written as text.
 class TestEngine {
  public:
-  explicit TestEngine(const EngineOptions& options, const std::string& location = tiny_model());
+  explicit TestEngine(const EngineOptions& options, const std::string& location = tiny_model(), bool sees = false);
 
   Engine& engine() { return engine_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }

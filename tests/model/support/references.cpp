@@ -57,11 +57,6 @@ std::vector<Token> passage_tokens() { return read_json("passage.json").at("ids")
 
 std::vector<Token> smollm2_passage_tokens() { return expected_integers("smollm2", "ids"); }
 
-std::pair<int, int> picture_cells(const std::string& picture) {
-  const std::vector<int32_t> grid = expected_integers(picture, "grid");
-  return {grid.end()[-2] / 2, grid.back() / 2};
-}
-
 std::vector<std::vector<Token>> smollm2_rows() { return read_json("smollm2-rows.json").at("rows"); }
 
 std::vector<RecordedChat> recorded_chats(const std::string& file) {

@@ -16,7 +16,6 @@ double mean_divergence(std::span<const float> expected, std::span<const float> a
 // These read the fixtures' "expected" folder.
 std::filesystem::path expected_path(const std::string& file);
 std::vector<float> expected_floats(const std::string& file, const std::string& tensor);
-std::pair<int, int> picture_cells(const std::string& picture);  // Rows and columns of tokens.
 std::vector<Token> passage_tokens();
 std::vector<Token> smollm2_passage_tokens();
 std::vector<std::vector<Token>> smollm2_rows();

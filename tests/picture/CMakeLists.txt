@@ -1,0 +1,1 @@
+pergola_tests(picture pergola_picture pergola_backend_oracles)
