@@ -65,6 +65,13 @@ def test_llama_servers_spellings_mean_the_same():
     assert plan(*theirs.split()) == ours != plan()
 
 
+def test_experts_on_the_cpu():
+    def moe_plan(*flags):
+        return run("plan", "synthetic:35b-a3b:q4_k_m", "-dev", "rtx5090,cpu", "-c", 4096, *flags).stdout
+
+    assert ["CPU" in moe_plan(*flags) for flags in ([], ["-ncmoe", 2], ["-cmoe"])] == [False, True, True]
+
+
 def test_a_llama_server_command_line_serves():
     flags = (
         "-ngl all -fa auto -np 2 -ub 256 --jinja --metrics --cache-ram 512 --top-k 40 --min-p 0.05 --seed -1 -a qwen"

@@ -9,6 +9,8 @@
 namespace pergola {
 namespace {
 
+constexpr int all_layers = 999;
+
 // llama-server writes CUDA0 for cuda:0, and "none" for the CPU alone.
 std::vector<DeviceChoice> parse_any_devices(const std::string& text) {
   std::string ours = lower_case(trim(text));
@@ -69,9 +71,14 @@ void declare_placement(Options& options, EngineOptions& engine) {
   options.add("--n-gpu-layers,-ngl,--gpu-layers", "N|all|auto", "Layers on GPUs; the rest run on the CPU",
               [&engine](const std::string& text) {
                 const std::string word = lower_case(text);
-                engine.gpu_layers = word == "all" ? 999 : word == "auto" ? -1 : parse_integer(text, -1, 1 << 30);
+                engine.gpu_layers = word == "all" ? all_layers : word == "auto" ? -1 : parse_integer(text, -1, 1 << 30);
                 if (engine.gpu_layers == -1) engine.gpu_layers.reset();
               });
+  options.add("--n-cpu-moe,-ncmoe", "N", "Layers whose experts run on the CPU",
+              integer_into(engine.cpu_expert_layers, 0));
+  options.add("--cpu-moe,-cmoe", "", "Run all experts on the CPU", [&engine](const std::string& text) {
+    if (parse_boolean(text)) engine.cpu_expert_layers = all_layers;
+  });
   options.add("--threads,-t", "N", "CPU threads (all physical cores)", [&engine](const std::string& text) {
     engine.backend.thread_count = std::max(static_cast<int>(parse_integer(text, -1, 4096)), 0);
   });
@@ -129,11 +136,10 @@ void declare_llama_server_flags(Options& options) {
   }
 
   const std::string planned = "the planner places the model; `pergola plan` shows how";
-  for (const char* names : {"--n-cpu-moe,-ncmoe", "--override-tensor,-ot", "--device-draft,-devd",
-                            "--spec-draft-ngl,-ngld,--gpu-layers-draft"}) {
+  for (const char* names :
+       {"--override-tensor,-ot", "--device-draft,-devd", "--spec-draft-ngl,-ngld,--gpu-layers-draft"}) {
     declare_ignored(options, names, "VALUE", planned);
   }
-  declare_ignored(options, "--cpu-moe,-cmoe", "", planned);
   declare_ignored(options, "--main-gpu,-mg", "N", "choose a GPU with --devices cuda:N");
   declare_ignored(options, "--fit-target,-fitt", "MIB", "leave memory free with a cap, as in --devices cuda:0=14G");
   for (const char* names : {"--spec-draft-n-max,--draft-max,--draft", "--spec-draft-n-min,--draft-min",
