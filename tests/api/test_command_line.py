@@ -67,9 +67,11 @@ def test_llama_servers_spellings_mean_the_same():
 
 def test_experts_on_the_cpu():
     def moe_plan(*flags):
-        return run("plan", "synthetic:35b-a3b:q4_k_m", "-dev", "rtx5090,cpu", "-c", 4096, *flags).stdout
+        return run("plan", "synthetic:tiny-moe:q4_k_m", "-dev", "rtx5090", "-c", 4096, *flags).stdout
 
-    assert ["CPU" in moe_plan(*flags) for flags in ([], ["-ncmoe", 2], ["-cmoe"])] == [False, True, True]
+    assert "experts 0-" not in moe_plan()
+    assert "experts 0-1" in moe_plan("-ncmoe", 2)
+    assert "experts 0-3" in moe_plan("-cmoe")
 
 
 def test_a_llama_server_command_line_serves():

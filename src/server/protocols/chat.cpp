@@ -55,12 +55,13 @@ class ChatWriter final : public ChoicesWriter {
 
  private:
   Json whole_choice(const Choice& choice) override {
-    Json message{{"role", "assistant"}, {"content", choice.joined(Block::Kind::content)}};
+    const std::string content = choice.joined(Block::Kind::content);
+    Json message{{"role", "assistant"}, {"content", content}};
     if (const auto text = choice.joined(Block::Kind::reasoning); !text.empty()) message["reasoning_content"] = text;
     for (const Block& block : choice.blocks) {
       if (block.kind == Block::Kind::call) message["tool_calls"].push_back(call_json(block, block.text));
     }
-    if (message.contains("tool_calls") && message["content"] == "") message["content"] = nullptr;
+    if (message.contains("tool_calls") && content.empty()) message["content"] = nullptr;
     return {{"message", std::move(message)}};
   }
 

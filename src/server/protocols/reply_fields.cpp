@@ -119,9 +119,9 @@ void ChoicesWriter::update(const Reply& reply, const Update& update) {
   if (update.ended) add_ending(pieces.emplace_back(empty_piece()), choice);
 
   for (Json& fields : pieces) {
+    const bool last = &fields == &pieces.back();
     Json data = chunk(reply, update.choice, std::move(fields));
-    if (&fields == &pieces.back() && (update.ended || timings_per_token_))
-      data["timings"] = timings_json(choice.timings);
+    if (last && (update.ended || timings_per_token_)) data["timings"] = timings_json(choice.timings);
     emit(data);
   }
 }
