@@ -27,5 +27,6 @@ Action declare_run(Options& options);
 Action declare_pull(Options& options);
 Action declare_plan(Options& options);
 Action declare_bench(Options& options);
+Action declare_eval(Options& options);
 
 }  // namespace pergola

@@ -14,6 +14,7 @@ int main(int count, char** arguments) {
       {"pull", "Download a model from Hugging Face", declare_pull},
       {"plan", "Show what goes where and what fits, without loading", declare_plan},
       {"bench", "Measure speed, beside the roofline", declare_bench},
+      {"eval", "Measure quality: KL and perplexity, needles, loops, tasks, A/B", declare_eval},
   };
   try {
     return run_command_line(commands, {arguments + 1, arguments + count});

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "engine/placements.h"
 #include "engine/scheduler.h"
 #include "engine/validation.h"
 #include "model/model.h"
@@ -20,18 +21,6 @@ namespace {
 // A request that comes during a piece of the cache's idle work must wait for it, and agents come back quickly.
 constexpr std::chrono::milliseconds spill_delay{200};
 constexpr std::chrono::seconds file_delay{5};
-
-std::vector<Placement> placements(const Plan& plan, const EngineOptions& options) {
-  std::vector<Placement> result;
-  for (const StagePlan& stage : plan.stages) {
-    if (!stage.device.present) fail("there is no {} here: it can only be planned for", stage.device.name);
-    BackendOptions backend = options.backend;
-    backend.kind = stage.device.kind;
-    backend.index = stage.device.index;
-    result.push_back({backend, stage.layers(), stage.reserved_bytes(), options.make_backend});
-  }
-  return result;
-}
 
 std::unique_ptr<CacheFiles> open_cache_files(const ModelFiles& files, const Plan& plan, const EngineOptions& options) {
   if (options.cache_directory.empty()) return nullptr;

@@ -196,6 +196,17 @@ std::optional<int> Client::count_chat_tokens(const Json& messages) const {
   return tokens ? std::optional(static_cast<int>(tokens->size())) : std::nullopt;
 }
 
+Json request_fields(const Sampling& sampling, int max_tokens) {
+  return {{"max_tokens", max_tokens},
+          {"temperature", sampling.temperature},
+          {"top_k", sampling.top_k},
+          {"top_p", sampling.top_p},
+          {"min_p", 0},
+          {"presence_penalty", 0},
+          {"repeat_penalty", 1},
+          {"seed", sampling.seed}};
+}
+
 Json message(std::string_view role, std::string_view content) { return {{"role", role}, {"content", content}}; }
 
 void set_thinking(Json& body, bool thinking) { body["chat_template_kwargs"]["enable_thinking"] = thinking; }

@@ -82,6 +82,16 @@ class Client {
   std::string model_;
 };
 
+struct Sampling {
+  double temperature = 0;
+  int top_k = 20;
+  double top_p = 0.95;
+  uint64_t seed = 0;
+};
+
+// A request's fields. Every common sampler is given, since servers' defaults differ.
+Json request_fields(const Sampling& sampling, int max_tokens);
+
 Json message(std::string_view role, std::string_view content);
 // In the spelling that Pergola, llama-server, vLLM and TabbyAPI all read.
 void set_thinking(Json& body, bool thinking);

@@ -63,6 +63,11 @@ Json plan_fields(const Field& plan) {
 
 }  // namespace
 
+std::string run_name(const TargetSettings& settings, const std::string& model_name) {
+  return (settings.label.empty() ? model_name : settings.label) + (settings.variant.empty() ? "" : " ") +
+         settings.variant;
+}
+
 Target::Target(const TargetSettings& settings, bool roofline) : fields_(std::make_unique<Json>(Json{{"run", ""}})) {
   if (settings.url.empty()) {
     load(settings.model, roofline);
@@ -77,8 +82,7 @@ Target::Target(const TargetSettings& settings, bool roofline) : fields_(std::mak
 
   std::string name = client_->model().substr(client_->model().rfind('/') + 1);
   if (!settings.url.empty()) name += " at " + client_->address();
-  if (!settings.label.empty()) name = settings.label;
-  (*fields_)["run"] = settings.variant.empty() ? name : name + " " + settings.variant;
+  (*fields_)["run"] = run_name(settings, name);
 }
 
 Target::~Target() = default;
@@ -129,10 +133,12 @@ std::optional<double> Target::step_limit_seconds(int depth, int streams, bool dr
   // How many experts several rows choose between them depends on the text.
   if (bandwidths_.empty() || (card_->config.experts.count > 0 && (streams > 1 || drafts))) return std::nullopt;
   const Plan& plan = card_->plan;
+  // Nor do offloaded experts' bytes say what share of a step is theirs.
+  if (plan.stages.front().experts_only) return std::nullopt;
   double seconds = 0;
   for (size_t index = 0; index < plan.stages.size(); ++index) {
     const StagePlan& stage = plan.stages[index];
-    const StageLayout layout(card_->config, {stage.first_layer, stage.layer_count}, pool_shape(plan));
+    const StageLayout layout(card_->config, stage.layers(), pool_shape(plan));
     const size_t cache_bytes = layout.layer_page_bytes * layout.attention_layers * depth / page_tokens;
     const double share = static_cast<double>(stage.weight_bytes) / fields_->value("model_size", 1.0);
     const size_t stream_bytes = 2 * layout.state_bytes() * (streams - 1) + cache_bytes * streams;

@@ -21,6 +21,8 @@ struct TargetSettings {
   std::string variant;  // The options that set it apart from the others of a sweep.
 };
 
+std::string run_name(const TargetSettings& settings, const std::string& model_name);
+
 // What is measured: a server elsewhere, or our own on a free loopback port for as long as this lives.
 class Target {
  public:

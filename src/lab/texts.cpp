@@ -62,6 +62,20 @@ std::string filler(size_t characters, uint64_t seed) {
   return text.substr(0, characters);
 }
 
+std::string source_filler(size_t characters, uint64_t seed) {
+  Dice dice(seed, 0);
+  std::string text;
+  while (text.size() < characters) {
+    const char* quality = dice.pick(qualities);
+    const char* thing = dice.pick(things);
+    const int factor = dice.between(2, 9);
+    const int limit = dice.between(10, 999);
+    text +=
+        fmt::format("def {0}_{1}_{2}({1}):\n    return min({1}.size * {3}, {2})\n\n", quality, thing, limit, factor);
+  }
+  return text;
+}
+
 Json history(size_t characters, uint64_t seed) {
   Json messages = Json::array();
   for (size_t done = 0; done < characters; done += exchange_characters) {

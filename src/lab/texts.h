@@ -14,6 +14,9 @@ namespace pergola::lab {
 // Dull English of exactly this many characters, without a digit. A shorter one is the start of a longer one.
 std::string filler(size_t characters, uint64_t seed);
 
+// Whole Python functions, each followed by a blank line, of at least this many characters.
+std::string source_filler(size_t characters, uint64_t seed);
+
 // A chat whose messages hold this much filler in all, and which ends with the assistant's. It too grows at its end.
 Json history(size_t characters, uint64_t seed);
 

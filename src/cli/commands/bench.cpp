@@ -149,16 +149,10 @@ void declare_tests(Options& options, BenchOptions& given) {
       .list = true;
 
   lab::BenchSettings& bench = given.bench;
-  const auto exactly = [](double& target, double most) {
-    return [&target, most](const std::string& text) { target = parse_number(text, 0, most); };
-  };
   options.group("Method");
   options.add("--repetitions,-r", "N", "Timed runs of each test (5)",
               integer_into(bench.repetitions, 1, lab::max_repetitions));
-  options.add("--temp,--temperature", "X", "Temperature (1)", exactly(bench.temperature, 100));
-  options.add("--top-k", "N", "Top-k (20)", integer_into(bench.top_k, 0));
-  options.add("--top-p", "X", "Top-p (0.95)", exactly(bench.top_p, 1));
-  options.add("--seed,-s", "N", "Seed of the prompts and of sampling (0)", integer_into(bench.seed, 0, 1 << 30));
+  declare_sampling_options(options, bench.sampling);
 }
 
 int bench(BenchOptions& given) {

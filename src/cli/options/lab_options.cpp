@@ -132,6 +132,13 @@ lab::TargetSettings Sweep::vary(const lab::TargetSettings& base, const std::stri
     target = {.url = given_text(url)};  // Neither the key nor the model's name is for that server.
   });
   options.add("--url-key", "KEY", "", text_into(target.api_key));
+  std::error_code no_path;
+  const bool is_path = std::filesystem::exists(changes, no_path);  // It may have spaces.
+  if (is_path) {
+    target = {.model = base.model};
+    target.model.location = changes;
+    return target;
+  }
   std::istringstream words(changes);
   for (std::string word; words >> std::quoted(word);) {
     const size_t equals = word.starts_with('-') ? word.find('=') : word.npos;
@@ -152,6 +159,17 @@ lab::TargetSettings Sweep::vary(const lab::TargetSettings& base, const std::stri
 
 void locate_target(lab::TargetSettings& target) {
   if (target.url.empty()) locate_model(target.model);
+}
+
+void declare_sampling_options(Options& options, lab::Sampling& sampling) {
+  const auto exactly_into = [](double& target, double most) {
+    return [&target, most](const std::string& text) { target = parse_number(text, 0, most); };
+  };
+  options.add("--temp,--temperature", "X", fmt::format("Temperature ({})", sampling.temperature),
+              exactly_into(sampling.temperature, 100));
+  options.add("--top-k", "N", fmt::format("Top-k ({})", sampling.top_k), integer_into(sampling.top_k, 0));
+  options.add("--top-p", "X", fmt::format("Top-p ({})", sampling.top_p), exactly_into(sampling.top_p, 1));
+  options.add("--seed,-s", "N", "Seed of the prompts and of sampling (0)", integer_into(sampling.seed, 0, 1 << 30));
 }
 
 void declare_output_options(Options& options, lab::OutputSettings& output) {

@@ -44,6 +44,8 @@ class Sweep {
 
 void locate_target(lab::TargetSettings& target);
 
+// Help gives the values that `sampling` has now as the defaults.
+void declare_sampling_options(Options& options, lab::Sampling& sampling);
 void declare_output_options(Options& options, lab::OutputSettings& output);
 
 // Measures each target in turn, finishes the results and gives the exit status. A target that fails, as one that does

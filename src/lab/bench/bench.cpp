@@ -79,12 +79,10 @@ class Bench {
   }
 
  private:
-  // Every sampler is given, since servers' defaults differ.
   Json request(const char* key, Json prompt, int max_tokens, int variant = 0) const {
-    Json body{{key, std::move(prompt)},   {"max_tokens", max_tokens}, {"temperature", settings_.temperature},
-              {"top_k", settings_.top_k}, {"top_p", settings_.top_p}, {"min_p", 0},
-              {"presence_penalty", 0},    {"repeat_penalty", 1},      {"seed", settings_.seed + variant},
-              {"ignore_eos", true},       {"min_tokens", max_tokens}};
+    Json body = request_fields(settings_.sampling, max_tokens);
+    body.update({{"seed", settings_.sampling.seed + variant}, {"ignore_eos", true}, {"min_tokens", max_tokens}});
+    body[key] = std::move(prompt);
     if (body.contains("messages")) set_thinking(body, false);
     return body;
   }
@@ -122,7 +120,7 @@ class Bench {
   }
 
   void prefill(const BenchCase& test, int repetitions, Json& row) {
-    const Json known = test.depth > 0 ? raw_prompt(test.depth, settings_.seed) : Json();
+    const Json known = test.depth > 0 ? raw_prompt(test.depth, settings_.sampling.seed) : Json();
     const int known_tokens = test.depth > 0 ? client_.generate(request("prompt", known, 1)).prompt_tokens : 0;
     const int warm_tokens = std::min(test.count, warm_prompt_tokens);
     if (test.depth > 0 || std::exchange(warmed_tokens_, warm_tokens) != warm_tokens) read_prompt(known, warm_tokens);
@@ -142,7 +140,7 @@ class Bench {
   // Deeper ones extend shallower ones, so that a sweep reads most tokens once.
   Json chat_at_depth(int depth, const std::string& question) {
     const auto chat = [&](size_t characters, const std::string& last) {
-      Json messages = history(characters, settings_.seed);
+      Json messages = history(characters, settings_.sampling.seed);
       messages.push_back(message("user", last));
       return messages;
     };
@@ -228,8 +226,9 @@ class Bench {
     };
     const Json brief = chat_at_depth(0, "Go on.");
     const int brief_tokens = client_.generate(request("messages", brief, 1)).prompt_tokens;
-    const size_t size = fit_chat(client_, brief_tokens + test.count,
-                                 [&](size_t characters) { return extended(brief, characters, settings_.seed); });
+    const size_t size = fit_chat(client_, brief_tokens + test.count, [&](size_t characters) {
+      return extended(brief, characters, settings_.sampling.seed);
+    });
     Json messages = chat_at_depth(test.depth, "Go on.");
     client_.generate(request("messages", messages, 1));
 
@@ -277,7 +276,7 @@ class Bench {
   const Target& target_;
   const Client& client_;
   const BenchSettings& settings_;
-  const uint64_t salt_ = target_.card() != nullptr ? settings_.seed : std::random_device()();
+  const uint64_t salt_ = target_.card() != nullptr ? settings_.sampling.seed : std::random_device()();
   uint64_t seed_count_ = 0;
   int warmed_tokens_ = 0;
   std::map<int, size_t> history_sizes_;  // Characters, by tokens.
@@ -291,9 +290,9 @@ Json case_fields(const BenchCase& test, const BenchSettings& settings) {
            {"n_prompt", test.kind == Kind::prefill || test.kind == Kind::turn ? test.count : 0},
            {"n_gen", test.kind == Kind::decode ? test.count : 0},
            {"n_depth", test.depth},
-           {"temperature", settings.temperature},
-           {"top_k", settings.top_k},
-           {"top_p", settings.top_p}};
+           {"temperature", settings.sampling.temperature},
+           {"top_k", settings.sampling.top_k},
+           {"top_p", settings.sampling.top_p}};
   if (test.kind != Kind::decode) return row;
   row.update({{"n_streams", test.streams},
               {"workload", workload_names[static_cast<size_t>(test.workload)]},
@@ -323,7 +322,7 @@ SteadyState steady_state(const std::vector<Answer>& answers) {
       inside.push_back(arrival);
     }
     if (inside.size() < 2) {
-      fail("{}", answers.size() > 1 ? "the streams never ran together: raise -n, or the server's slots"
+      fail("{}", answers.size() > 1 ? "the streams never ran together: raise -n, or the server's context or slots"
                                     : "the reply came in one piece: raise -n");
     }
     const double seconds = inside.back().time - inside.front().time;

@@ -12,10 +12,7 @@ namespace pergola::lab {
 struct BenchSettings {
   std::vector<BenchCase> cases;
   int repetitions = 5;
-  double temperature = 1;
-  int top_k = 20;
-  double top_p = 0.95;
-  uint64_t seed = 0;
+  Sampling sampling{.temperature = 1};
 };
 
 // Measures each case in turn. One that cannot be measured gives a row that says why, and makes this return false.

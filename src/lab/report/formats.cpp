@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/strings.h"
-#include "lab/report/assets.h"
+#include "lab/assets.h"
 
 namespace pergola::lab {
 namespace {

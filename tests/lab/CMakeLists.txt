@@ -1,0 +1,1 @@
+pergola_tests(lab pergola_lab)
