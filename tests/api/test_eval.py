@@ -7,10 +7,11 @@ import math
 import re
 import shutil
 import struct
+import subprocess
 
 import numpy
 import pytest
-from harness import TINY, run
+from harness import CODE, TINY, filler, run
 from mock_model import MockModel, by_test, measure
 
 SMALL = ("-c", 2048)
@@ -86,7 +87,7 @@ def test_a_damaged_model_is_worse(tmp_path):
         if re.search(r"layers\.[01]\.mlp\.down_proj\.trellis", name):
             tensor ^= 0x5A
     weights.write_bytes(data)
-    (tmp_path / "code.py").write_text((TINY.parents[1] / "tests/api/harness.py").read_text())
+    (tmp_path / "code.py").write_text(f"{CODE}\n\n{filler(10)}")
     rows = measure("eval", damaged, *SMALL, "--text", tmp_path / "code.py", "--text-tokens", 512, "--against", TINY)
     assert by_test(rows, "compare")["perplexity"]["outcome"] == "worse"
     assert by_test(rows)["KL"]["low"] > 0.0478  # What 2.5 bits cost.
@@ -208,7 +209,10 @@ def write_code(prompt, before=""):
     return "\n".join([*lines, "    return v", "```", ""])
 
 
-needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="the sandbox needs bubblewrap")
+PROBE = "bwrap --unshare-all --ro-bind / / /usr/bin/python3 -V"
+needs_sandbox = pytest.mark.skipif(
+    subprocess.run(PROBE, shell=True, capture_output=True).returncode != 0, reason="bubblewrap does not run here"
+)
 
 
 @needs_sandbox
