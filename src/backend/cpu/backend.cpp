@@ -10,6 +10,7 @@
 #include "backend/cpu/mixture.h"
 #include "backend/cpu/sampling/sampler.h"
 #include "backend/cpu/vision/tower.h"
+#include "backend/cpu/watcher.h"
 #include "backend/cpu/workspace.h"
 #include "core/error.h"
 
@@ -61,7 +62,7 @@ class StepCopy {
 // Ops run at once, on the calling thread and the pool's. The operand stays in fp32 until its projection rounds it.
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(int thread_count) : pool_(thread_count) {}
+  CpuBackend(int thread_count, Watcher watcher) : pool_(thread_count), watcher_(std::move(watcher)) {}
 
   void reserve(size_t bytes, const WorkspaceShape& shape) override {
     if (shape.config.hidden_size % row_multiple != 0) {
@@ -145,21 +146,24 @@ class CpuBackend : public Backend {
     each_row(width, [&](size_t row) {
       activate_row(products(last, 0)[row], products(last, 1)[row], width, space().operand[row]);
     });
+    show_operand();
   }
 
   void attend(const Projection& last, const AttentionLayer& layer, const Projection* next) override {
     reserved_->attention.attend({step(), layer, epsilon_, products(last, 0), products(last, 1), products(last, 2),
                                  next != nullptr ? space().operand : Rows()});
+    if (next != nullptr) show_operand();
   }
 
   void recur(const Projection& last, const DeltaLayer& layer, const Projection&) override {
     recur_heads({step(), layer, epsilon_, products(last, 0), products(last, 1), products(last, 2), products(last, 3),
                  space().operand});
+    show_operand();
   }
 
   void mix_experts(const float*, const Experts& experts) override {
     reserved_->mixture.mix(static_cast<const PackedExperts&>(experts), row_count(), space().operand, space().products,
-                           space().residual);
+                           space().residual, watcher_);
   }
 
   void settle(const AttentionLayer& first, int layer_count) override {
@@ -255,6 +259,10 @@ class CpuBackend : public Backend {
     return space().residual[row];
   }
 
+  void show_operand() const {
+    if (watcher_) watcher_(0, space().operand, row_count());
+  }
+
   void recur_heads(const DeltaCall& call) {
     const size_t head_count = call.layer.config.value_head_count;
     pool_.for_each(step().runs.size() * head_count, [&](size_t index, int thread) {
@@ -264,6 +272,7 @@ class CpuBackend : public Backend {
   }
 
   ThreadPool pool_;
+  Watcher watcher_;
   std::unique_ptr<Reserved> reserved_;
   int hidden_size_ = 0;
   int vocabulary_size_ = 0;
@@ -275,8 +284,10 @@ class CpuBackend : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
-  return std::make_unique<CpuBackend>(options.thread_count);
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) { return make_watched_backend(options, nullptr); }
+
+std::unique_ptr<Backend> make_watched_backend(const BackendOptions& options, Watcher watcher) {
+  return std::make_unique<CpuBackend>(options.thread_count, std::move(watcher));
 }
 
 }  // namespace pergola::cpu

@@ -69,7 +69,8 @@ void Mixture::sort_visits(int row_count) {
   }
 }
 
-void Mixture::mix_batch(const PackedExperts& experts, int row_count, Rows inputs, Rows routing, Rows residual) {
+void Mixture::mix_batch(const PackedExperts& experts, int row_count, Rows inputs, Rows routing, Rows residual,
+                        const Watcher& watcher) {
   const size_t row_visits = config_.chosen + 1;
   for_each_row(pool_, row_count, config_.count * row_visits, [&](size_t row) {
     route(routing[row], routing[row][experts.routing.columns[1]], &visits_[row * row_visits]);
@@ -96,9 +97,10 @@ void Mixture::mix_batch(const PackedExperts& experts, int row_count, Rows inputs
   for (int expert = 0; expert <= config_.count; ++expert) {
     const int start = starts_[expert];
     const int count = starts_[expert + 1] - start;
-    if (count > 0)
-      products_.push_back(
-          {&experts.downs[expert], gates_[start], gates_.stride, count, nullptr, outputs_.from(start), {}});
+    if (count == 0) continue;
+    if (watcher) watcher(expert, gates_.from(start), count);
+    products_.push_back(
+        {&experts.downs[expert], gates_[start], gates_.stride, count, nullptr, outputs_.from(start), {}});
   }
   multiplier_.multiply(products_);
 
@@ -109,10 +111,11 @@ void Mixture::mix_batch(const PackedExperts& experts, int row_count, Rows inputs
   });
 }
 
-void Mixture::mix(const PackedExperts& experts, int row_count, Rows inputs, Rows routing, Rows residual) {
+void Mixture::mix(const PackedExperts& experts, int row_count, Rows inputs, Rows routing, Rows residual,
+                  const Watcher& watcher) {
   for (int first = 0; first < row_count; first += max_batch_rows) {
     mix_batch(experts, std::min<int>(max_batch_rows, row_count - first), inputs.from(first), routing.from(first),
-              residual.from(first));
+              residual.from(first), watcher);
   }
 }
 

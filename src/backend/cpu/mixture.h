@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cpu/matrix/multiplier.h"
+#include "backend/cpu/watcher.h"
 #include "backend/cpu/weights.h"
 
 namespace pergola::cpu {
@@ -20,7 +21,8 @@ class Mixture {
   Mixture(const ModelConfig& config, size_t rows, ThreadPool& pool, Multiplier& multiplier, float* scratch);
 
   // `routing` holds the products of experts.router(), and is overwritten.
-  void mix(const PackedExperts& experts, int row_count, Rows inputs, Rows routing, Rows residual);
+  void mix(const PackedExperts& experts, int row_count, Rows inputs, Rows routing, Rows residual,
+           const Watcher& watcher);
 
  private:
   struct Visit {
@@ -31,7 +33,8 @@ class Mixture {
 
   void route(float* logits, float shared_gate, Visit* visits) const;
   void sort_visits(int row_count);
-  void mix_batch(const PackedExperts& experts, int row_count, Rows inputs, Rows routing, Rows residual);
+  void mix_batch(const PackedExperts& experts, int row_count, Rows inputs, Rows routing, Rows residual,
+                 const Watcher& watcher);
 
   ExpertConfig config_;
   int hidden_size_;
