@@ -26,6 +26,7 @@ Action declare_serve(Options& options);
 Action declare_run(Options& options);
 Action declare_pull(Options& options);
 Action declare_plan(Options& options);
+Action declare_convert(Options& options);
 Action declare_bench(Options& options);
 Action declare_eval(Options& options);
 

@@ -13,6 +13,7 @@ int main(int count, char** arguments) {
       {"run", "Chat in the terminal, or answer one prompt", declare_run},
       {"pull", "Download a model from Hugging Face", declare_pull},
       {"plan", "Show what goes where and what fits, without loading", declare_plan},
+      {"convert", "Quantize a model to EXL3, on the CPU", declare_convert},
       {"bench", "Measure speed, beside the roofline", declare_bench},
       {"eval", "Measure quality: KL and perplexity, needles, loops, tasks, A/B", declare_eval},
   };

@@ -1,0 +1,1 @@
+pergola_tests(convert pergola_convert pergola_writers)

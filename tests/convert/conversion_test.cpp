@@ -1,0 +1,313 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "convert/block_runner.h"
+#include "convert/convert.h"
+#include "convert/output.h"
+#include "convert/quantizer.h"
+#include "convert/work_folder.h"
+#include "core/error.h"
+#include "folder_writer.h"
+#include "formats/synthetic.h"
+#include "formats/tensor_list.h"
+#include "support/paths.h"
+
+namespace pergola::convert {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+using ::testing::HasSubstr;
+
+// Random weights, few enough to convert in a second.
+class SmallModel final : public Checkpoint {
+ public:
+  SmallModel(std::vector<Mixer> layers, ExpertConfig experts, bool has_mtp)
+      : config_{640, 128, 128, 4096, 1e-6F, std::move(layers), {1, 1, 64, true, {16, 1e4}}, {1, 1}, experts} {
+    const TensorVisitor add = [&](const TensorSpec& spec) { specs_.emplace(spec.name(), spec); };
+    visit_trunk_tensors(config_, add);
+    if (has_mtp) visit_mtp_tensors(config_, add);
+  }
+
+  const ModelConfig& config() const override { return config_; }
+  bool contains(std::string_view key) const override { return specs_.contains(std::string(key)); }
+  Matrix matrix(std::string_view key) const override {
+    const TensorSpec& spec = specs_.at(std::string(key));
+    const float rms = spec.role == TensorRole::embedding ? 1 : 0.08F;
+    return {.name = spec.name(),
+            .type = TensorType::bf16,
+            .outputs = spec.outputs,
+            .inputs = spec.inputs,
+            .synthetic = synthetic_blocks(TensorType::bf16, rms, std::hash<std::string_view>()(key))};
+  }
+  std::vector<float> vector(std::string_view key) const override {
+    const TensorSpec& spec = specs_.at(std::string(key));
+    return std::vector(static_cast<size_t>(spec.outputs) * spec.inputs, spec.role == TensorRole::decay ? -0.5F : 0.75F);
+  }
+  TextAssets read_text_assets() const override { return synthetic_text_assets(config_.vocabulary_size); }
+  std::string name() const override { return "small"; }
+  std::string description() const override { return "BF16"; }
+  std::string fingerprint() const override { return "small"; }
+
+ private:
+  ModelConfig config_;
+  std::map<std::string, TensorSpec> specs_;
+};
+
+Json read_json(const fs::path& path) { return Json::parse(MappedFile(path).text()); }
+
+std::map<std::string, size_t> hashes_of(const fs::path& folder) {
+  std::map<std::string, size_t> hashes;
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    hashes[path.filename()] = std::hash<std::string_view>()(MappedFile(path).text());
+  }
+  return hashes;
+}
+
+std::map<std::string, std::string> layout_of(const fs::path& folder) {
+  std::map<std::string, std::string> layout;
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    if (path.extension() != ".safetensors") continue;
+    const SafetensorsFile file(path);
+    for (const Safetensor& tensor : file.tensors()) layout[tensor.name] = tensor.dtype + Json(tensor.shape).dump();
+  }
+  return layout;
+}
+
+std::vector<Token> random_bytes() {
+  std::vector<Token> tokens(256);
+  for (size_t index = 0; index < tokens.size(); ++index)
+    tokens[index] = static_cast<Token>(random_bits(1, index) % 256);
+  return tokens;
+}
+
+// Runs both models from their files.
+double divergence_between(const fs::path& source, const fs::path& output, std::span<const Token> tokens) {
+  const std::array models = {open_checkpoint(source), open_checkpoint(output)};
+  const int head = block_count(models[0]->config());
+  const auto token_count = static_cast<int>(models[0]->read_text_assets().vocabulary.tokens.size());
+  std::vector<Grid> streams;
+  for (const auto& model : models) {
+    streams.push_back(embed(*model, tokens, 64));
+    for (int block = 0; block < head; ++block) BlockRunner(*model, block, 64, 1).advance(streams.back());
+  }
+  BlockRunner source_head(*models[0], head, 64, 1);
+  BlockRunner output_head(*models[1], head, 64, 1);
+  return divergences(source_head, streams[0], output_head, {&streams[1], 1}, 0, 128, token_count).front();
+}
+
+struct Stopped {};
+
+class Converting : public ::testing::Test {
+ protected:
+  Converting() {
+    options.notice = [this](const std::string& sentence) { notices += sentence + "\n"; };
+  }
+
+  void write_source(std::vector<Mixer> layers, ExpertConfig experts = {}, bool has_mtp = false) const {
+    write_folder(SmallModel(std::move(layers), experts, has_mtp), options.source);
+  }
+
+  void add_source_tensors(const std::map<std::string, Grid>& tensors) const {
+    SafetensorsWriter writer;
+    for (const auto& [name, grid] : tensors) {
+      writer.add(name, "F32",
+                 grid.rows == 1 ? std::vector<uint64_t>{grid.columns} : std::vector<uint64_t>{grid.rows, grid.columns},
+                 std::as_bytes(std::span(grid.values)));
+    }
+    writer.write(options.source / "more.safetensors");
+  }
+
+  void expect_refusal(const std::string& cause) const {
+    EXPECT_THAT([&] { convert_model(options); }, ::testing::ThrowsMessage<Error>(HasSubstr(cause)));
+  }
+
+  testing::ScratchFolder scratch;
+  ConvertOptions options{.source = scratch.path() / "source",
+                         .output = scratch.path() / "output",
+                         .calibration_rows = 16,
+                         .calibration_length = 64,
+                         .thread_count = 1};
+  fs::path work = scratch.path() / "output.converting";
+  std::string notices;
+};
+
+TEST_F(Converting, AHybridWithATowerLoadsAndIsMended) {
+  write_source({Mixer::delta, Mixer::attention});
+  Grid fused(192, 64);
+  for (size_t index = 0; index < fused.values.size(); ++index)
+    fused.values[index] = static_cast<float>(random_bits(2, index) % 201) / 100 - 1;
+  Grid bias(1, 192);
+  bias[0][64] = 0.5F;
+  add_source_tensors({{"model.visual.blocks.0.attn.qkv.weight", fused}, {"model.visual.blocks.0.attn.qkv.bias", bias}});
+  replace_file(options.source / "preprocessor_config.json", R"({"image_processor_type": "Qwen2VLImageProcessor"})");
+  const auto source_before = hashes_of(options.source);
+  fs::create_directory(options.output);
+  options.bits = 3.7;
+  std::vector<Token> held_out(128);
+  options.progress = [&](std::string_view phase, uint64_t /*done*/, uint64_t /*total*/) {
+    if (phase != "Measuring") return;
+    const MappedFile written(work / "calibration");
+    std::ranges::copy(written.bytes().last(128 * sizeof(Token)), std::as_writable_bytes(std::span(held_out)).begin());
+  };
+
+  const ConvertResult result = convert_model(options);
+  EXPECT_EQ(hashes_of(options.source), source_before);
+  EXPECT_FALSE(fs::exists(work));
+  EXPECT_THAT(result.bits, ::testing::AllOf(::testing::Le(3.7), ::testing::Gt(3.6)));
+  EXPECT_EQ(result.byte_count, fs::file_size(options.output / "model.safetensors"));
+  EXPECT_EQ(result.held_out_tokens, 128);
+  EXPECT_LT(divergence_between(options.source, options.output, random_bytes()), 0.02);
+  EXPECT_NEAR(result.divergence / divergence_between(options.source, options.output, held_out), 1, 0.01);
+
+  EXPECT_THAT(notices, ::testing::AllOf(HasSubstr("MTP head"), HasSubstr("image processor")));
+  EXPECT_EQ(read_json(options.output / "config.json")["mtp_num_hidden_layers"], 0);
+  EXPECT_EQ(read_json(options.output / "preprocessor_config.json")["image_processor_type"],
+            "Qwen2VLImageProcessorFast");
+
+  const SafetensorsFile file(options.output / "model.safetensors");
+  const std::string key = "model.visual.blocks.0.attn.k_proj";
+  EXPECT_EQ(file.floats(key + ".bias").at(0), 0.5F);
+  const std::vector<float> weights = decode_matrix({.type = TensorType::exl3,
+                                                    .outputs = 64,
+                                                    .inputs = 64,
+                                                    .bytes = file.at(key + ".trellis").bytes,
+                                                    .half_bits = 12,
+                                                    .input_scales = file.floats(key + ".suh"),
+                                                    .output_scales = file.floats(key + ".svh")});
+  EXPECT_THAT(weights, ::testing::Pointwise(::testing::FloatNear(0.05F), std::vector(fused[64], fused[128])));
+
+  options.source = options.output;
+  options.output = scratch.path() / "again";
+  expect_refusal("already quantized");
+}
+
+TEST_F(Converting, ExpertsAndTheDraftHeadFromTheUsersText) {
+  write_source({Mixer::attention}, {2, 1, 128, 128}, true);
+  options.calibration_text = "";
+  for (uint64_t index = 0; index < 2000; ++index)
+    *options.calibration_text += static_cast<char>(' ' + random_bits(3, index) % 95);
+  options.fixed = {.head = unquantized_rate, .mtp = 7};
+  convert_model(options);
+  EXPECT_LT(divergence_between(options.source, options.output, random_bytes()), 0.02);
+  const auto output = open_checkpoint(options.output);
+  EXPECT_EQ(output->matrix("lm_head").type, TensorType::f16);
+  EXPECT_EQ(output->matrix("mtp.layers.0.mlp.experts.1.down_proj").half_bits, 7);
+  EXPECT_EQ(output->matrix("layers.0.mlp.experts.0.gate_proj").half_bits,
+            output->matrix("layers.0.mlp.experts.1.up_proj").half_bits);
+  EXPECT_EQ(read_json(options.output / "config.json")["quantization_config"]["mtp_bits"], 3.5);
+  EXPECT_EQ(notices, "");
+}
+
+TEST_F(Converting, StoppedAnywhereItResumesToTheSameBytes) {
+  write_source({Mixer::delta});
+  options.calibration_rows = 32;
+  options.calibration_length = 16;
+  options.checkpoint_seconds = 0;
+  convert_model(options);
+  const auto unbroken = hashes_of(options.output);
+  fs::remove_all(options.output);
+
+  const std::vector<std::pair<std::string, double>> stops = {
+      {"Writing calibration", 0.7}, {"Measuring", 0.1}, {"Measuring", 1}, {"Quantizing", 0.5}, {"Quantizing", 0.9}};
+  for (const auto& stop : stops) {
+    options.progress = [&](std::string_view phase, uint64_t done, uint64_t total) {
+      if (phase == stop.first && static_cast<double>(done) >= stop.second * static_cast<double>(total)) throw Stopped();
+    };
+    EXPECT_THROW(convert_model(options), Stopped);
+    EXPECT_FALSE(fs::exists(options.output));
+    replace_file(work / "quantizing.1.incomplete", "what a kill leaves");
+  }
+  options.bits = 3;
+  expect_refusal("other options");
+
+  options.bits = 4;
+  options.thread_count = 2;
+  std::optional<uint64_t> first_done;
+  options.progress = [&](std::string_view, uint64_t done, uint64_t) { first_done = first_done.value_or(done); };
+  convert_model(options);
+  EXPECT_GT(first_done, 0);
+  EXPECT_THAT(notices, HasSubstr("resuming"));
+  EXPECT_EQ(hashes_of(options.output), unbroken);
+}
+
+TEST_F(Converting, RefusalsNameTheirCauseAndTouchNothing) {
+  write_source({Mixer::attention});
+  fs::create_directory(options.output);
+  replace_file(options.output / "notes.txt", "mine");
+  expect_refusal("is not empty");
+  fs::rename(options.output, work);
+  expect_refusal("is in the way");
+  EXPECT_EQ(MappedFile(work / "notes.txt").text(), "mine");
+  fs::remove_all(work);
+  {
+    const WorkFolder other(options.output, "");
+    expect_refusal("another conversion is using");
+  }
+  options.calibration_text = "Too short.";
+  expect_refusal("needs 512");
+
+  Grid broken(1, 8);
+  broken[0][5] = NAN;
+  add_source_tensors({{"model.visual.merger.norm.weight", broken}});
+  expect_refusal("model.visual.merger.norm.weight holds nan, which is not finite");
+  options.output = options.source / "inside/";
+  expect_refusal("in the source's folder");
+}
+
+// Takes the quantized matrices of ExLlamaV3's own folder, so that nothing need be searched for.
+TEST_F(Converting, TheFolderIsLaidOutAsExLlamaV3sIs) {
+  for (const auto& [original, converted] :
+       {std::pair("dense-bf16", "dense-exl3-3.5-half"), {"moe-bf16", "moe-exl3-4.0-mul1"}}) {
+    const fs::path theirs = testing::shared_path("fixtures") / converted;
+    SKIP_UNLESS_PRESENT(theirs);
+    const Source source(testing::shared_path("fixtures") / original);
+    const auto quantized = open_checkpoint(theirs);
+    std::map<std::string, std::string> expected = layout_of(theirs);
+    SafetensorsWriter writer;
+    const TensorVisitor add = [&](const TensorSpec& spec) {
+      if (spec.role != TensorRole::projection && spec.role != TensorRole::head) return;
+      add_quantized(writer, source, quantized->matrix(spec.name()));
+    };
+    visit_trunk_tensors(source.model().config(), add);
+    visit_mtp_tensors(source.model().config(), add);
+    std::vector<OwnedMatrix> tower;
+    for (const Matrix& matrix : source.vision_matrices()) {
+      if (!expected.contains(matrix.name + ".trellis")) continue;
+      tower.emplace_back(quantized_shape(matrix, 12)).matrix.bias = matrix.bias;
+      add_quantized(writer, source, tower.back().matrix);
+    }
+    const fs::path part = scratch.path() / "part";
+    writer.write(part);
+    const fs::path ours = scratch.path() / converted;
+    fs::create_directory(ours);
+    const double bits = tower.empty() ? 4 : 3.5;
+    assemble(source, {&part, 1}, {bits, {}, 100, 2048, 4 << 20}, ours);
+
+    // One of theirs has a quantized embedding.
+    const auto is_embedding = [](const auto& entry) { return entry.first.find("embed_tokens") != std::string::npos; };
+    std::map<std::string, std::string> actual = layout_of(ours);
+    EXPECT_EQ(read_json(ours / "model.safetensors.index.json")["weight_map"].size(), actual.size());
+    std::erase_if(expected, is_embedding);
+    std::erase_if(actual, is_embedding);
+    EXPECT_EQ(actual, expected);
+    EXPECT_EQ(decode_matrix(open_checkpoint(ours)->matrix("layers.0.linear_attn.in_proj_a")),
+              decode_matrix(quantized->matrix("layers.0.linear_attn.in_proj_a")));
+
+    const auto expect_alike = [&](const char* name, const Json::json_pointer& place) {
+      for (const Json& change : Json::diff(read_json(theirs / name)[place], read_json(ours / name)[place])) {
+        EXPECT_THAT(change["path"].get<std::string>(),
+                    ::testing::ContainsRegex("/(converter|out_scales)$|embed_tokens"));
+      }
+    };
+    // The mixture is from an older release, whose config differs.
+    expect_alike("quantization_config.json", Json::json_pointer(tower.empty() ? "/tensor_storage" : ""));
+    if (!tower.empty()) expect_alike("config.json", Json::json_pointer());
+  }
+}
+
+}  // namespace
+}  // namespace pergola::convert
