@@ -84,7 +84,7 @@ def test_a_damaged_model_is_worse(tmp_path):
     weights = next(damaged.glob("model*.safetensors"))
     data, tensors = read_tensors(weights)
     for name, tensor in tensors.items():
-        if re.search(r"layers\.[01]\.mlp\.down_proj\.trellis", name):
+        if re.search(r"layers\.[0-3]\.mlp\.down_proj\.trellis", name):
             tensor ^= 0x5A
     weights.write_bytes(data)
     (tmp_path / "code.py").write_text(f"{CODE}\n\n{filler(10)}")

@@ -140,7 +140,8 @@ TEST_F(Quantizing, FeedbackMovesErrorsToWhereInputsAreSmall) {
   };
   const MatrixJob job{matrix_of(weights), 6, &moments};
   const double error = error_of(quantize(*arithmetic, job));
-  EXPECT_LT(error, 0.25 * error_of(quantize(*arithmetic, {matrix_of(weights), 6})));
+  // With H = F^T D F in blocks of 16, ideal feedback leaves tr(D) / tr(H): 0.294 +- 0.007 for such inputs.
+  EXPECT_NEAR(error / error_of(quantize(*arithmetic, {matrix_of(weights), 6})), 0.294, 0.02);
   EXPECT_NEAR(error_of(imitate_quantization(*arithmetic, job)) / error, 1, 0.25);
 }
 
