@@ -4,6 +4,7 @@
 
 #include "backend/layout.h"
 #include "core/error.h"
+#include "core/huge_pages.h"
 #include "core/numeric.h"
 
 namespace pergola::cpu {
@@ -13,8 +14,7 @@ Arena::Arena(size_t capacity)
       base_(static_cast<std::byte*>(
           mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
   if (base_ == MAP_FAILED) fail("the system refused {} MiB of memory", capacity >> 20);
-  // Weights stream faster from huge pages. Where there are none, this changes nothing.
-  madvise(base_, capacity, MADV_HUGEPAGE);
+  prefer_huge_pages(base_, capacity);
 }
 
 Arena::~Arena() { munmap(base_, capacity_); }

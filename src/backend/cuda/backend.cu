@@ -19,7 +19,7 @@ const CudaProjection& own(const Projection& projection) { return static_cast<con
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const BackendOptions& options) : options_(options), card_(options), uploader_(card_) {}
+  explicit CudaBackend(const BackendOptions& options) : options_(options), card_(options), copier_(card_) {}
 
   void reserve(size_t bytes, const WorkspaceShape& shape) override {
     if (shape.config.hidden_size > max_hidden_groups * group_size || shape.config.hidden_size % 4 != 0) {
@@ -28,7 +28,7 @@ class CudaBackend final : public Backend {
     shape_ = shape;
     card_.reserve(bytes);
     workspace_ = workspace_sizes(shape).map<std::span<std::byte>>([&](size_t size) { return card_.allocate(size); });
-    loader_.emplace(card_, uploader_, workspace_);
+    loader_.emplace(card_, copier_, workspace_);
     projector_.emplace(workspace_, options_.eight_bit_prefill);
     feed_.emplace(card_, shape, workspace_);
     if (shape.has_head) sampler_.emplace(shape);
@@ -57,16 +57,15 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<TowerDevice> make_tower(const TowerWeights& weights, int max_tokens) override {
     const std::span loan(workspace_.plain_operand.data(), workspace_.scratch.data() + workspace_.scratch.size());
-    return cuda::make_tower(card_, uploader_, loan, weights, max_tokens);
+    return cuda::make_tower(card_, copier_, loan, weights, max_tokens);
   }
 
   void upload(std::byte* destination, std::span<const std::byte> source) override {
-    uploader_.upload(destination, source);
+    copier_.upload(destination, source);
   }
 
   void download(std::span<std::byte> destination, const std::byte* source) override {
-    card_.wait();  // A copy to pageable memory blocks, and with no deadline.
-    copy(destination.data(), source, destination.size());
+    copier_.download(destination, source);
   }
 
   void copy(std::byte* destination, const std::byte* source, size_t bytes) override {
@@ -249,7 +248,7 @@ class CudaBackend final : public Backend {
 
   BackendOptions options_;
   Card card_;
-  Uploader uploader_;
+  HostCopier copier_;
   WorkspaceShape shape_;
   Workspace workspace_;
   std::optional<MatrixLoader> loader_;

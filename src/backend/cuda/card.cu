@@ -12,7 +12,7 @@
 namespace pergola::cuda {
 namespace {
 
-constexpr size_t upload_piece_bytes = size_t{16} << 20;
+constexpr size_t piece_bytes = size_t{16} << 20;
 
 int attribute(cudaDeviceAttr which, int index) {
   int value = 0;
@@ -135,27 +135,46 @@ std::byte* Staging::next() {
   return buffers_[current_].get();
 }
 
-Uploader::Uploader(const Card& card)
+HostCopier::HostCopier(const Card& card)
     : card_(card),
-      staging_(card, upload_piece_bytes),
-      copiers_(std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 6)) {}
+      staging_(card, piece_bytes),
+      threads_(std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 6)) {}
 
-void Uploader::upload(std::byte* destination, std::span<const std::byte> source) {
+// One thread cannot fault pages in as fast as the bus moves them.
+void HostCopier::copy_on_host(std::byte* destination, const std::byte* source, size_t bytes) {
+  constexpr size_t share = 1 << 20;
+  threads_.for_each(divide_up(bytes, share), [&](size_t index, int) {
+    std::memcpy(destination + index * share, source + index * share, std::min(share, bytes - index * share));
+  });
+}
+
+void HostCopier::upload(std::byte* destination, std::span<const std::byte> source) {
   const Queue& queue = card_.select();
   while (!source.empty()) {
-    if (free_.empty()) free_ = {staging_.next(), upload_piece_bytes};
+    if (free_.empty()) free_ = {staging_.next(), piece_bytes};
     const size_t bytes = std::min(source.size(), free_.size());
-    // One thread cannot fault a mapped file in as fast as the card takes it.
-    constexpr size_t share = 256 << 10;
-    copiers_.for_each(divide_up(bytes, share), [&](size_t index, int) {
-      std::memcpy(free_.data() + index * share, source.data() + index * share, std::min(share, bytes - index * share));
-    });
+    copy_on_host(free_.data(), source.data(), bytes);
     check(cudaMemcpyAsync(destination, free_.data(), bytes, cudaMemcpyHostToDevice, queue.stream), "copying to it");
     destination += bytes;
     source = source.subspan(bytes);
     free_ = free_.subspan(bytes);
   }
   queue.fenced = true;
+}
+
+void HostCopier::download(std::span<std::byte> destination, const std::byte* source) {
+  free_ = {};
+  const size_t count = divide_up(destination.size(), piece_bytes);
+  const auto size_of = [&](size_t piece) { return std::min(piece_bytes, destination.size() - piece * piece_bytes); };
+  // A buffer comes back full two turns after it was handed to the card.
+  for (size_t piece = 0; piece < count + 2; ++piece) {
+    std::byte* buffer = staging_.next();
+    if (piece >= 2) copy_on_host(destination.data() + (piece - 2) * piece_bytes, buffer, size_of(piece - 2));
+    if (piece >= count) continue;
+    check(cudaMemcpyAsync(buffer, source + piece * piece_bytes, size_of(piece), cudaMemcpyDeviceToHost,
+                          card_.select().stream),
+          "copying from it");
+  }
 }
 
 }  // namespace pergola::cuda

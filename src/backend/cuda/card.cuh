@@ -74,19 +74,23 @@ class Staging {
   int current_ = 0;
 };
 
-// Copies pageable memory to the card, through pinned memory.
-class Uploader {
+// Copies between pageable memory and the card, through pinned memory.
+class HostCopier {
  public:
-  explicit Uploader(const Card& card);
+  explicit HostCopier(const Card& card);
 
   // `source` is free again on return.
   void upload(std::byte* destination, std::span<const std::byte> source);
+  // Returns when the bytes are there.
+  void download(std::span<std::byte> destination, const std::byte* source);
 
  private:
+  void copy_on_host(std::byte* destination, const std::byte* source, size_t bytes);
+
   const Card& card_;
   Staging staging_;
   std::span<std::byte> free_;
-  ThreadPool copiers_;
+  ThreadPool threads_;
 };
 
 }  // namespace pergola::cuda

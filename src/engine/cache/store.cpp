@@ -8,6 +8,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "core/huge_pages.h"
+
 namespace pergola {
 namespace {
 
@@ -110,6 +112,7 @@ bool CacheStore::copy_to_host(CacheEntry& entry, const Record& source, Ranking l
   }
   if (entry.erased || host_bytes_ + bytes > host_limit_) return false;
   entry.host = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  prefer_huge_pages(entry.host.get(), bytes);
   host_bytes_ += bytes;
   source.download({entry.host.get(), bytes});
   return true;

@@ -136,7 +136,7 @@ DeviceMatrix MatrixLoader::load(std::span<const Matrix> stack) {
     for (const Matrix& matrix : stack) scales.insert(scales.end(), (matrix.*member).begin(), (matrix.*member).end());
   }
   std::byte* destination = weights + stack.size() * shape.weight_bytes();
-  uploader_.upload(destination, std::as_bytes(std::span(scales)));
+  copier_.upload(destination, std::as_bytes(std::span(scales)));
   result.input_scales = reinterpret_cast<const __half*>(destination);
   result.output_scales = result.input_scales + stack.size() * shape.input_scale_count();
   return result;
@@ -159,7 +159,7 @@ void MatrixLoader::load_weights(const Matrix& matrix, std::byte* destination) {
 }
 
 void MatrixLoader::fetch(const Matrix& matrix, size_t offset, size_t bytes) {
-  if (!matrix.synthetic) return uploader_.upload(scratch_, matrix.bytes.subspan(offset, bytes));
+  if (!matrix.synthetic) return copier_.upload(scratch_, matrix.bytes.subspan(offset, bytes));
   const SyntheticBytes& recipe = *matrix.synthetic;
   SynthesisJob job = {reinterpret_cast<uint64_t*>(scratch_), offset / 8, divide_up<size_t>(bytes, 8), recipe.seed,
                       static_cast<int>(recipe.keep.size())};
@@ -174,7 +174,7 @@ const std::byte* MatrixLoader::grid(TensorType type) {
   if (grid_bytes(type) == 0) return nullptr;
   const auto [entry, fresh] = grids_.try_emplace(type, free_grids_.data());
   if (fresh) {
-    uploader_.upload(free_grids_.data(), grid_table(type));
+    copier_.upload(free_grids_.data(), grid_table(type));
     free_grids_ = free_grids_.subspan(grid_bytes(type));
   }
   return entry->second;

@@ -12,8 +12,8 @@ namespace pergola::cuda {
 // Brings matrices to the card, where it repacks them.
 class MatrixLoader {
  public:
-  MatrixLoader(Card& card, Uploader& uploader, const Workspace& workspace)
-      : card_(card), uploader_(uploader), scratch_(workspace.scratch.data()), free_grids_(workspace.grids) {}
+  MatrixLoader(Card& card, HostCopier& copier, const Workspace& workspace)
+      : card_(card), copier_(copier), scratch_(workspace.scratch.data()), free_grids_(workspace.grids) {}
 
   // One matrix, or a stack of them that have one shape and type.
   DeviceMatrix load(std::span<const Matrix> stack);
@@ -24,7 +24,7 @@ class MatrixLoader {
   const std::byte* grid(TensorType type);
 
   Card& card_;
-  Uploader& uploader_;
+  HostCopier& copier_;
   std::byte* scratch_;
   std::span<std::byte> free_grids_;
   std::map<TensorType, const std::byte*> grids_;

@@ -41,8 +41,8 @@ struct PlacedPart {
 
 class CudaTower final : public TowerDevice {
  public:
-  CudaTower(Card& card, Uploader& uploader, std::span<std::byte> loan, const TowerWeights& weights, int max_tokens)
-      : card_(card), uploader_(uploader), loan_(loan), weights_(weights), max_tokens_(max_tokens) {
+  CudaTower(Card& card, HostCopier& copier, std::span<std::byte> loan, const TowerWeights& weights, int max_tokens)
+      : card_(card), copier_(copier), loan_(loan), weights_(weights), max_tokens_(max_tokens) {
     if (loan.size() < tower_bytes(weights, max_tokens)) fail("the workspace is too small for the vision tower");
     card.select();
     cudaStream_t stream = nullptr;
@@ -82,7 +82,7 @@ class CudaTower final : public TowerDevice {
     drop_prefetch();
     range_ = {.grid = PatchGrid::of(image.size), .width = weights_.config.width, .residual = at<float>(0)};
     layout_.emplace(weights_, range_.grid.count());
-    uploader_.upload(at(layout_->heads(0)), std::as_bytes(std::span(image.pixels)));
+    copier_.upload(at(layout_->heads(0)), std::as_bytes(std::span(image.pixels)));
     residual_ = Residual::on_card;
   }
 
@@ -188,7 +188,7 @@ class CudaTower final : public TowerDevice {
   const float* load_vector(std::span<const float> values) {
     if (values.empty()) return nullptr;
     std::byte* place = card_.allocate(sizeof(float) * round_up<size_t>(values.size(), group_size)).data();
-    uploader_.upload(place, std::as_bytes(values));
+    copier_.upload(place, std::as_bytes(values));
     return reinterpret_cast<const float*>(place);
   }
 
@@ -196,7 +196,7 @@ class CudaTower final : public TowerDevice {
     Workspace workspace;
     workspace.grids = card_.allocate(grid_bytes(matrix.type));
     workspace.scratch = loan_.first(transfer_bytes);
-    return {MatrixLoader(card_, uploader_, workspace).load({&matrix, 1}), load_vector(matrix.bias)};
+    return {MatrixLoader(card_, copier_, workspace).load({&matrix, 1}), load_vector(matrix.bias)};
   }
 
   // What `later` is given from now on waits for all that `earlier` has been given.
@@ -245,7 +245,7 @@ class CudaTower final : public TowerDevice {
   BiasedProduct output() const { return multiply(placed().matrices.back(), output_operand(), 0); }
 
   Card& card_;
-  Uploader& uploader_;
+  HostCopier& copier_;
   std::span<std::byte> loan_;
   const TowerWeights& weights_;
   int max_tokens_;
@@ -265,9 +265,9 @@ class CudaTower final : public TowerDevice {
 
 }  // namespace
 
-std::unique_ptr<TowerDevice> make_tower(Card& card, Uploader& uploader, std::span<std::byte> loan,
+std::unique_ptr<TowerDevice> make_tower(Card& card, HostCopier& copier, std::span<std::byte> loan,
                                         const TowerWeights& weights, int max_tokens) {
-  return std::make_unique<CudaTower>(card, uploader, loan, weights, max_tokens);
+  return std::make_unique<CudaTower>(card, copier, loan, weights, max_tokens);
 }
 
 }  // namespace pergola::cuda

@@ -6,7 +6,7 @@
 namespace pergola::cuda {
 
 // `loan` is memory in which steps keep nothing from one to the next.
-std::unique_ptr<TowerDevice> make_tower(Card& card, Uploader& uploader, std::span<std::byte> loan,
+std::unique_ptr<TowerDevice> make_tower(Card& card, HostCopier& copier, std::span<std::byte> loan,
                                         const TowerWeights& weights, int max_tokens);
 
 }  // namespace pergola::cuda
