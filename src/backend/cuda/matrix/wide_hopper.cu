@@ -10,7 +10,6 @@ namespace pergola::cuda {
 namespace {
 
 constexpr int block_rows = 128;
-constexpr int row_bytes = block_rows * line_bytes;
 constexpr int ring_bytes = 192 * 1024;
 constexpr int consumer_threads = 256;
 constexpr int thread_count = consumer_threads + 32;
@@ -18,6 +17,7 @@ constexpr int thread_count = consumer_threads + 32;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 template <bool bytes, int width>
 __device__ __forceinline__ void multiply_tiles(const WideJob& job) {
+  constexpr int row_bytes = block_rows * line_bytes;
   constexpr int weight_bytes = width * line_bytes;
   constexpr int stage_bytes = row_bytes + weight_bytes;
   constexpr int stage_count = ring_bytes / stage_bytes;
