@@ -8,7 +8,6 @@ constexpr int max_expert_groups = 4;
 constexpr int max_chosen = 15;
 constexpr int task_warps = 4;
 constexpr int sort_threads = 1024;
-constexpr size_t prefetch_limit_bytes = size_t{16} << 20;
 
 // A row has a task for each choice and one for the shared expert. With few rows each choice is a batch of its own,
 // which needs no sorting, and whose result cannot depend on other rows.
@@ -130,7 +129,6 @@ struct SpreadJob {
   Tasks tasks;
   Norm norm;
   OperandView gates[2], ups[2];
-  DeviceMatrix upcoming[3];  // The routed stacks, if the chosen experts fit in the L2 cache.
 };
 
 // Routes a row with a whole block, each of whose warps adds the many parts of one group of logits.
@@ -152,19 +150,6 @@ __device__ __forceinline__ Choice route_together(const SpreadJob& job, int row, 
   const Choice choice = choose(logits, job.tasks.config);
   if (live && stores && warp == 0) store_choices(job.tasks, row, choice, finished[group_count][0].x);
   return choice;
-}
-
-// Starts one warp's share of an expert on its way, two kernels before the first of it is needed.
-__device__ __forceinline__ void prefetch_expert(const DeviceMatrix& stack, size_t expert, int share, int share_count) {
-  const PackedShape& shape = stack.shape;
-  const int bytes = static_cast<int>(shape.weight_bytes());
-  const int share_bytes = round_up(divide_up(bytes, share_count), 16);
-  const int first = share * share_bytes;
-  if (first < bytes) prefetch(stack.weights + expert * bytes + first, min(share_bytes, bytes - first));
-  if (share == 0 && shape.rotated()) {
-    prefetch(stack.input_scales + expert * shape.input_scale_count(), 2 * shape.input_scale_count());
-    prefetch(stack.output_scales + expert * shape.output_scale_count(), 2 * shape.output_scale_count());
-  }
 }
 
 // Prepares the operands of gate and up. With few rows each block routes its row by itself, which saves a launch.
@@ -196,9 +181,6 @@ __global__ void __launch_bounds__(32 * task_warps) spread_kernel(const __grid_co
       const int scale_offset = expert * gate.group_count * group_size;
       const OperandWriter gate_writer(gate, group, scale_offset);
       const OperandWriter up_writer(up, group, scale_offset);
-      if (routes && live && !shared && job.upcoming[0].weights != nullptr && lane_index() == 0) {
-        for (const DeviceMatrix& stack : job.upcoming) prefetch_expert(stack, expert, group, gate.group_count);
-      }
       const NormGroup following(job.norm, group + gridDim.x * task_warps);
       const float4 next = following.load(row);
       gate_writer.write(place, values * divisor, live);
@@ -286,7 +268,7 @@ Mixture run_experts(const Queue& queue, const Workspace& workspace, const Expert
                        table,
                        sorted ? table + capacity : nullptr,
                        reinterpret_cast<float*>(table + 3 * capacity),
-                       queue.dependent_launch && !sorted && !getenv("NODRY")};
+                       queue.dependent_launch && !sorted};
   const Router router = {routing[0], routing[1]};
   const auto task = [&](const std::array<DeviceMatrix, 2>& matrices, const OperandView* operands, int shared) {
     NarrowTask result = {.matrix = matrices[shared], .operand = operands[shared], .row_count = rows[shared]};
@@ -307,10 +289,6 @@ Mixture run_experts(const Queue& queue, const Workspace& workspace, const Expert
     launch(queue, sort_kernel, {1, sort_threads}, job);
   }
   SpreadJob spread = {router, tasks, norm};
-  const size_t expert_bytes = 3 * experts.gates[0].shape.weight_bytes();
-  if (rows[0] * expert_bytes <= prefetch_limit_bytes && !getenv("NOPREFETCH")) {
-    spread.upcoming[0] = experts.gates[0], spread.upcoming[1] = experts.ups[0], spread.upcoming[2] = experts.downs[0];
-  }
   std::span<std::byte> space = workspace.operands;
   for (int i = 0; i < 2; ++i) {
     spread.gates[i] = narrow_operand(experts.gates[i], rows[i], space);
@@ -341,8 +319,7 @@ void prepare_norm(const Queue& queue, int row_count, const Mixture& mixture, con
                   const Operands& operands) {
   const bool wide = operands.row_scales != nullptr;
   launch(queue, combine_kernel, {dim3(divide_up(norm.width, group_size), row_count), 32 * (mixture.chosen + 1)},
-         CombineJob{mixture, norm, wide ? Operands{} : operands,
-                    queue.dependent_launch && mixture.places == nullptr && !getenv("NODRY")});
+         CombineJob{mixture, norm, wide ? Operands{} : operands, queue.dependent_launch && mixture.places == nullptr});
   if (wide) prepare_norm(queue, row_count, ProductView{}, norm, operands);
 }
 

@@ -191,8 +191,7 @@ __global__ void __launch_bounds__(32 * row_warps, 4)
 
 template <typename Source>
 void prepare(const Queue& queue, int row_count, int group_count, const Source& source, const Operands& operands) {
-  const PrepareJob<Source> job = {source, operands, group_count,
-                                  Source::rehearses && queue.dependent_launch && !getenv("NODRY")};
+  const PrepareJob<Source> job = {source, operands, group_count, Source::rehearses && queue.dependent_launch};
   if (operands.row_scales == nullptr) {
     launch(queue, prepare_groups_kernel<Source>,
            {dim3(divide_up(group_count, group_warps), row_count), 32 * group_warps}, job);
