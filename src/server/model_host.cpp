@@ -1,5 +1,6 @@
 #include "server/model_host.h"
 
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -134,6 +135,11 @@ ModelHost::Lease ModelHost::wait_for(const Target& target, const Patience& patie
   while (!waiter->failure) {
     if (waiters_.front() == waiter && !arriving_) {
       if (target ? model_ && latest_ == target : !model_) break;
+      // Freeing a wedged device's memory may never return, and the failure would go with its model.
+      if (const std::string fault = device_failure_locked(); !fault.empty()) {
+        leave();
+        throw DeviceError(fault);
+      }
       if (lease_count_ == 0) replace(waiter);
     }
     changed_.wait_for(lock, std::chrono::milliseconds(50));
@@ -166,6 +172,7 @@ void ModelHost::replace(const std::shared_ptr<Waiter>& waiter) {
     const Target& target = waiter->target;
     std::unique_ptr<LoadedModel> loaded;
     std::exception_ptr failure;
+    std::string fault;
     try {
       // Files that do not open leave the old model as it is.
       const ModelFiles files = target ? open_model_files(*target) : ModelFiles();
@@ -176,11 +183,17 @@ void ModelHost::replace(const std::shared_ptr<Waiter>& waiter) {
       }
       if (old) spdlog::info("unloading {}", old->card()->name);
       old.reset();
+      // The next engine's thread gets another of the allocator's arenas, and would never reuse what this one freed.
+      malloc_trim(0);
       if (target) loaded = std::make_unique<LoadedModel>(files, *target);
+    } catch (const DeviceError& error) {
+      failure = std::current_exception();
+      fault = error.what();
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
     const std::lock_guard lock(mutex_);
+    load_fault_ = fault;
     for (const auto& other : waiters_) {
       if (other->target == target) other->failure = failure;
     }
@@ -228,6 +241,15 @@ std::shared_ptr<const ModelCard> ModelHost::card() const {
 std::optional<EngineStatus> ModelHost::status() const {
   const std::lock_guard lock(mutex_);
   return model_ ? std::optional(model_->engine().status()) : std::nullopt;
+}
+
+std::string ModelHost::device_failure() const {
+  const std::lock_guard lock(mutex_);
+  return device_failure_locked();
+}
+
+std::string ModelHost::device_failure_locked() const {
+  return load_fault_.empty() && model_ ? model_->engine().status().failure : load_fault_;
 }
 
 }  // namespace pergola::server

@@ -50,6 +50,8 @@ class ModelHost {
   bool loading() const;
   std::shared_ptr<const ModelCard> card() const;
   std::optional<EngineStatus> status() const;
+  // Not empty once a device has failed, in a step or in a load. No model is loaded or unloaded after that.
+  std::string device_failure() const;
 
  private:
   using Target = std::shared_ptr<const ModelSettings>;  // Null stands for no model.
@@ -62,6 +64,7 @@ class ModelHost {
   Target find(const std::string& name) const;
   Lease wait_for(const Target& target, const Patience& patience);
   void replace(const std::shared_ptr<Waiter>& waiter);
+  std::string device_failure_locked() const;
 
   const std::filesystem::path folder_;
   const Target initial_;
@@ -73,6 +76,7 @@ class ModelHost {
   std::shared_ptr<const ModelCard> card_;
   std::unique_ptr<LoadedModel> model_;  // Of latest_, or null.
   std::optional<Target> arriving_;
+  std::string load_fault_;
   bool sleeping_ = false;
   int lease_count_ = 0;
   std::chrono::steady_clock::time_point last_use_;

@@ -117,9 +117,10 @@ std::string Server::url() const {
                      state_->listener.port());
 }
 
+std::optional<EngineStatus> Server::status() const { return state_->models.status(); }
+
 void Server::tend() {
-  if (const auto status = state_->models.status(); status && !status->failure.empty())
-    throw DeviceError(status->failure);
+  if (const std::string failure = state_->models.device_failure(); !failure.empty()) throw DeviceError(failure);
   if (state_->settings.sleep_after.count() > 0) state_->models.sleep_if_idle(state_->settings.sleep_after);
 }
 

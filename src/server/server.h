@@ -3,6 +3,7 @@
 #include <chrono>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -49,6 +50,8 @@ class Server {
   // Waits for the first model, and throws what its loading throws. Null if the settings name none.
   std::shared_ptr<const ModelCard> load();
   std::string url() const;
+  // Nothing while no model is loaded.
+  std::optional<EngineStatus> status() const;
 
   // Call it about once a second. It puts an idle model to sleep, and throws DeviceError once a device has failed.
   void tend();

@@ -18,6 +18,7 @@ import openai
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("PERGOLA_PROGRAM", ROOT / "build/cpu/bin/pergola")).resolve()
+FAULTY_PROGRAM = PROGRAM.with_name("pergola_with_faults")  # See tests/faults.
 TINY = ROOT / "models/tiny"
 SHARED = Path(os.environ.get("PERGOLA_SHARED", ROOT.parent / "shared"))
 FIXTURES = SHARED / "fixtures"
@@ -70,8 +71,8 @@ def wait_until(condition):
     return result
 
 
-def run(*arguments, stdin=b"", **options):
-    result = subprocess.run([PROGRAM, *map(str, arguments)], input=stdin, capture_output=True, timeout=600, **options)
+def run(*arguments, stdin=b"", program=PROGRAM, **options):
+    result = subprocess.run([program, *map(str, arguments)], input=stdin, capture_output=True, timeout=600, **options)
     result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
     return result
 
@@ -95,9 +96,10 @@ class Response:
 class Server:
     """`pergola serve` on a free loopback port, for the length of a `with`."""
 
-    def __init__(self, *arguments, key="none", context=8192, environment=None):
+    def __init__(self, *arguments, key="none", context=8192, environment=None, program=PROGRAM):
         self.key = key
-        self.arguments = [PROGRAM, "serve", "--port", "0", "-c", str(context), *map(str, arguments)]
+        self.exit_status = 0  # That it must end with.
+        self.arguments = [program, "serve", "--port", "0", "-c", str(context), *map(str, arguments)]
         self.environment = os.environ | (environment or {})
 
     def __enter__(self):
@@ -118,7 +120,7 @@ class Server:
     def __exit__(self, *exception):
         self.process.send_signal(signal.SIGTERM)
         try:
-            assert self.process.wait(PATIENCE) == 0, self.log
+            assert self.process.wait(PATIENCE) == self.exit_status, self.log
         finally:
             self.process.kill()
             self.log_file.close()

@@ -115,6 +115,21 @@ class StopSignals {
   sigset_t signals_{};
 };
 
+void run_until_stopped(server::Server& server, const StopSignals& signals, milliseconds drain) {
+  auto loading = std::async(std::launch::async, [&server] { return server.load(); });
+  while (loading.wait_for(milliseconds(50)) != std::future_status::ready) {
+    if (signals.arrive({})) std::_Exit(0);  // A load cannot be interrupted, and there is nothing to save yet.
+  }
+  if (const auto card = loading.get()) {
+    spdlog::info("{} is ready, with {} tokens of context, at {}", card->name, card->plan.context, server.url());
+  }
+  while (!signals.arrive(milliseconds(500))) server.tend();
+  spdlog::info("shutting down");
+  signals.release();
+  server.stop(drain);
+  server.tend();  // A device may have failed under the last requests.
+}
+
 int serve(ServeSettings& settings) {
   server::ServerSettings& given = settings.server;
   const char* key = std::getenv("PERGOLA_API_KEY");
@@ -125,24 +140,13 @@ int serve(ServeSettings& settings) {
   const StopSignals signals;
   server::Server server(given);
   spdlog::info("listening on {}", server.url());
-  auto loading = std::async(std::launch::async, [&server] { return server.load(); });
-  while (loading.wait_for(milliseconds(50)) != std::future_status::ready) {
-    if (signals.arrive({})) std::_Exit(0);  // A load cannot be interrupted, and there is nothing to save yet.
-  }
-  if (const auto card = loading.get()) {
-    spdlog::info("{} is ready, with {} tokens of context, at {}", card->name, card->plan.context, server.url());
-  }
-
   try {
-    while (!signals.arrive(milliseconds(500))) server.tend();
+    run_until_stopped(server, signals, settings.drain);
   } catch (const DeviceError& error) {
     spdlog::critical("a device failed: {}", error.what());
     server.stop(milliseconds(1000));
     std::_Exit(3);  // Freeing a wedged device's memory may never return.
   }
-  spdlog::info("shutting down");
-  signals.release();
-  server.stop(settings.drain);
   return 0;
 }
 

@@ -13,10 +13,10 @@ namespace {
 double tidy(float value) { return std::round(value * 1e6) / 1e6; }
 
 void health(const Call& call) {
-  const std::optional<EngineStatus> status = call.models.status();
-  const bool failed = status && !status->failure.empty();
+  const std::string failure = call.models.device_failure();
+  const bool failed = !failure.empty();
   if (!failed && !call.models.loading()) return call.send_json({{"status", "ok"}});
-  Json body = Failure(http::Refusal(503, failed ? status->failure : "the model is loading")).openai_json();
+  Json body = Failure(http::Refusal(503, failed ? failure : "the model is loading")).openai_json();
   body["status"] = failed ? "unhealthy" : "loading";
   call.send_json(body, 503);
 }

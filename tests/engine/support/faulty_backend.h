@@ -8,11 +8,12 @@
 
 namespace pergola::testing {
 
-// A real back end that calls `on_wait`, which may throw or block, wherever the host waits for its device.
+// A real back end that calls `on_wait`, which may throw or block, wherever the host waits for its device. It
+// leaves out each copy within the device for which `loses_copy` says so.
 class FaultyBackend final : public Backend {
  public:
-  FaultyBackend(std::unique_ptr<Backend> real, std::function<void()> on_wait)
-      : real_(std::move(real)), on_wait_(std::move(on_wait)) {}
+  FaultyBackend(std::unique_ptr<Backend> real, std::function<void()> on_wait, std::function<bool()> loses_copy = {})
+      : real_(std::move(real)), on_wait_(std::move(on_wait)), loses_copy_(std::move(loses_copy)) {}
 
   void wait() override { waiting().wait(); }
   std::span<const Pick> sample(std::span<const Draw> draws) override { return waiting().sample(draws); }
@@ -29,7 +30,9 @@ class FaultyBackend final : public Backend {
   }
   void upload(std::byte* to, std::span<const std::byte> from) override { real_->upload(to, from); }
   void download(std::span<std::byte> to, const std::byte* from) override { real_->download(to, from); }
-  void copy(std::byte* to, const std::byte* from, size_t bytes) override { real_->copy(to, from, bytes); }
+  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
+    if (!loses_copy_ || !loses_copy_()) real_->copy(to, from, bytes);
+  }
   void clear(std::byte* memory, size_t bytes) override { real_->clear(memory, bytes); }
   std::span<float> begin(const Step& step) override { return real_->begin(step); }
   void run(int program, const std::function<void()>& ops) override { real_->run(program, ops); }
@@ -64,6 +67,7 @@ class FaultyBackend final : public Backend {
 
   std::unique_ptr<Backend> real_;
   std::function<void()> on_wait_;
+  std::function<bool()> loses_copy_;
 };
 
 }  // namespace pergola::testing
