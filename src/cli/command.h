@@ -18,10 +18,15 @@ struct Command {
   Action (*declare)(Options& options);
 };
 
-// Parses the command line, and the TOML file that --config names, and runs the chosen command.
-int run_command_line(const std::vector<Command>& commands, const std::vector<std::string>& arguments);
+const std::vector<Command>& all_commands();
 
-// Each is one file in commands/, and one line in main.cpp.
+// Adds the command's own options, and those that every command has.
+Action declare_all_options(const Command& command, Options& options);
+
+// Parses the command line, and the TOML file that --config names, and runs the chosen command.
+int run_command_line(const std::vector<std::string>& arguments);
+
+// Each is one file in commands/, and one line in command.cpp.
 Action declare_serve(Options& options);
 Action declare_run(Options& options);
 Action declare_pull(Options& options);
@@ -29,5 +34,7 @@ Action declare_plan(Options& options);
 Action declare_convert(Options& options);
 Action declare_bench(Options& options);
 Action declare_eval(Options& options);
+Action declare_soak(Options& options);
+Action declare_completion(Options& options);
 
 }  // namespace pergola

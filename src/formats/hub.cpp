@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include "core/installation.h"
 #include "core/mapped_file.h"
 #include "core/strings.h"
 #include "formats/hub_client.h"
@@ -182,9 +183,8 @@ std::string find_or_pull(const HubName& name, const HubOptions& options) {
 
 // Beside an installed program, or in the checkout that built it.
 fs::path tiny_model() {
-  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
-  const fs::path installed = prefix / "share/pergola/models/tiny";
-  return fs::exists(installed) ? installed : prefix.parent_path().parent_path() / "models/tiny";
+  const fs::path installed = installed_data_folder() / "models/tiny";
+  return fs::exists(installed) ? installed : program_prefix().parent_path().parent_path() / "models/tiny";
 }
 
 std::string resolve_default(const HubOptions& options) {

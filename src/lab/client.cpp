@@ -32,13 +32,15 @@ std::string complaint(const std::string& body) {
 }
 
 // It only notes times, and leaves parsing for later, so as to take nothing from the server while it is measured.
-Received exchange(const std::string& url, const std::string& key, const Json& body, std::string_view place) {
+Received exchange(const std::string& url, const std::string& key, const Json& body, std::string_view place,
+                  const std::function<void()>& on_piece = {}) {
   const std::string json = body.is_null() ? "" : to_text(body);
   Received received{.sent = now_seconds()};
   const auto take = [&](int /*status*/, std::string_view piece) {
     received.marks.emplace_back(received.text.size() + piece.size(), now_seconds());
     received.text += piece;
     if (received.text.size() > max_reply_bytes) fail("the answer from {} has no end", place);
+    if (on_piece) on_piece();
   };
   HttpAnswer answer;
   try {
@@ -63,6 +65,7 @@ class StreamReader {
     if (const Field reason = choice["finish_reason"]) answer_.finish_reason = reason.text();
     if (choice["eos_reason"].keyword() == "loop_detected") answer_.stopped_for_loop = true;
     if (answer_.first_token == 0 && (has_text || !answer_.finish_reason.empty())) answer_.first_token = time;
+    take_tokens(choice);
     take_counts(chunk);
 
     if (has_text) pieces_.push_back({time, static_cast<double>(pieces_.size() + 1)});
@@ -97,6 +100,14 @@ class StreamReader {
       answer_.calls[index].arguments += call["function"]["arguments"].text_or("");
     }
     return !content.empty() || !reasoning.empty() || !calls.empty();
+  }
+
+  void take_tokens(const Field& choice) {
+    const auto score = [](const Field& entry) { return entry["logprob"].number(-1e12, 1); };
+    for (const Field& entry : choice["logprobs"]["content"].items()) {
+      ReplyToken& token = answer_.tokens.emplace_back(entry["id"].integer(0), score(entry));
+      for (const Field& rival : entry["top_logprobs"].items()) token.likeliest.push_back(score(rival));
+    }
   }
 
   void take_counts(const Field& chunk) {
@@ -168,10 +179,10 @@ Json Client::try_call(std::string_view path, const Json& body) const {
   }
 }
 
-Answer Client::generate(Json body) const {
+Answer Client::generate(Json body, const std::function<void()>& on_piece) const {
   body.update({{"model", model_}, {"stream", true}, {"stream_options", {{"include_usage", true}}}});
   const std::string path = body.contains("messages") ? "/v1/chat/completions" : "/v1/completions";
-  return read_stream(exchange(url_ + path, api_key_, body, "the server"));
+  return read_stream(exchange(url_ + path, api_key_, body, "the server", on_piece));
 }
 
 std::vector<Answer> Client::generate_at_once(const std::vector<Json>& bodies) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -29,6 +30,15 @@ struct Arrival {
 struct ToolCall {
   std::string name;
   std::string arguments;
+
+  bool operator==(const ToolCall&) const = default;
+};
+
+// A token of a chat's reply, with its log-probability and those of the likeliest tokens in its place.
+struct ReplyToken {
+  Token id = 0;
+  double log_probability = 0;
+  std::vector<double> likeliest;
 };
 
 // A streamed reply. Times are the client's; counts are the server's.
@@ -38,6 +48,7 @@ struct Answer {
   std::vector<ToolCall> calls;
   std::string finish_reason;
   bool stopped_for_loop = false;
+  std::vector<ReplyToken> tokens;  // If the request asks for logprobs.
 
   int prompt_tokens = 0;  // The cached ones included.
   std::optional<int> cached_tokens;
@@ -68,8 +79,9 @@ class Client {
   // Null where the server refuses, as it does for a route that it lacks.
   Json try_call(std::string_view path, const Json& body) const;
 
-  // A chat if the body has messages, and otherwise a completion.
-  Answer generate(Json body) const;
+  // A chat if the body has messages, and otherwise a completion. `on_piece` is called as each piece of the stream
+  // arrives: it may wait, to read slowly, or throw, to hang up.
+  Answer generate(Json body, const std::function<void()>& on_piece = {}) const;
   std::vector<Answer> generate_at_once(const std::vector<Json>& bodies) const;
 
   // These two use llama-server's routes, and give nothing where those are missing.

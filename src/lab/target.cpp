@@ -70,7 +70,7 @@ std::string run_name(const TargetSettings& settings, const std::string& model_na
 
 Target::Target(const TargetSettings& settings, bool roofline) : fields_(std::make_unique<Json>(Json{{"run", ""}})) {
   if (settings.url.empty()) {
-    load(settings.model, roofline);
+    load(settings, roofline);
     client_.emplace(server_->url(), "");
     client_->set_model(card_->name);
   } else {
@@ -87,7 +87,8 @@ Target::Target(const TargetSettings& settings, bool roofline) : fields_(std::mak
 
 Target::~Target() = default;
 
-void Target::load(const server::ModelSettings& model, bool roofline) {
+void Target::load(const TargetSettings& settings, bool roofline) {
+  const server::ModelSettings& model = settings.model;
   double start = now_seconds();
   if (roofline) {
     // The devices' start belongs to the load, and their measurement does not.
@@ -99,7 +100,8 @@ void Target::load(const server::ModelSettings& model, bool roofline) {
     }
     start += now_seconds() - probed;
   }
-  server_ = std::make_unique<server::Server>(server::ServerSettings{.port = 0, .chat_page = false, .model = model});
+  server_ = std::make_unique<server::Server>(
+      server::ServerSettings{.port = 0, .chat_page = false, .model = model, .models_folder = settings.models_folder});
   card_ = server_->load();
   (*fields_)["load_seconds"] = now_seconds() - start;
   fields_->update(engine_fields(*card_, model.engine.backend));
@@ -159,6 +161,8 @@ std::optional<size_t> Target::gpu_bytes_in_use() const {
   }
   return bytes;
 }
+
+std::optional<EngineStatus> Target::engine_status() const { return server_ ? server_->status() : std::nullopt; }
 
 void Target::check() const {
   if (!server_) return;

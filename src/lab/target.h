@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,8 +18,9 @@ struct TargetSettings {
   std::string url;  // Empty to load the model here. Otherwise the model's location is the name to ask for, if any.
   std::string api_key;
   server::ModelSettings model;
-  std::string label;    // Names the run in results. Empty for the model's name and `variant`.
-  std::string variant;  // The options that set it apart from the others of a sweep.
+  std::filesystem::path models_folder;  // Of others that requests may name.
+  std::string label;                    // Names the run in results. Empty for the model's name and `variant`.
+  std::string variant;                  // The options that set it apart from the others of a sweep.
 };
 
 std::string run_name(const TargetSettings& settings, const std::string& model_name);
@@ -42,12 +44,14 @@ class Target {
   std::optional<double> step_limit_seconds(int depth, int streams, bool drafts) const;
   // What the driver reports as taken on our GPUs, by any process.
   std::optional<size_t> gpu_bytes_in_use() const;
+  // Nothing while no model is loaded, either.
+  std::optional<EngineStatus> engine_status() const;
 
   // Ends the process if one of our devices has failed.
   void check() const;
 
  private:
-  void load(const server::ModelSettings& model, bool roofline);
+  void load(const TargetSettings& settings, bool roofline);
   void read_settings();
 
   std::unique_ptr<server::Server> server_;

@@ -137,8 +137,8 @@ def test_a_bad_config_file(tmp_path, text, words):
     assert result.returncode == 1 and "pergola.toml" in result.stderr and words in result.stderr
 
 
-@pytest.mark.parametrize("command", ["serve", "run", "plan", "pull"])
+@pytest.mark.parametrize("command", ["serve", "run", "plan", "pull", "soak"])
 def test_the_manual_has_every_option(command):
-    manual = (ROOT / "docs/options.md").read_text()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("options.md", "service.md"))
     names = set(re.findall(r"^ {1,12}(--[\w-]+)", run(command, "--help").stdout, re.MULTILINE)) - {"--help"}
     assert names and {name for name in names if not re.search(rf"`{name}[ `]", manual)} == set()

@@ -5,10 +5,12 @@
 
 #include <clocale>
 #include <csignal>
+#include <cstdlib>
 #include <semaphore>
 
 #include "cli/command.h"
 #include "cli/options/model_options.h"
+#include "core/installation.h"
 #include "core/mapped_file.h"
 #include "core/strings.h"
 #include "server/generation/generation.h"
@@ -89,6 +91,8 @@ void add_question(server::GenerationRequest& request, const std::string& text) {
 
 void chat(const server::LoadedModel& model, const server::GenerationRequest& opening) {
   std::setlocale(LC_CTYPE, "");
+  // The bundled ncurses cannot read the system's descriptions of terminals, whose folders it names otherwise.
+  setenv("TERMINFO_DIRS", (installed_data_folder() / "terminfo").c_str(), 1);
   print_text(stderr, model.card()->name + ". Ctrl-C stops a reply, /clear starts again, Ctrl-D leaves.\n", true);
   server::GenerationRequest request = opening;
   std::vector<Message>& messages = request.conversation.messages;

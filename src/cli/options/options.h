@@ -27,6 +27,8 @@ struct Option {
   std::string group;       // Help leaves out an option with none.
   std::string bare_value;  // If not empty, the value may be left out, and this stands for it.
   bool list = false;       // In a file, an array means one use of the option for each element, not "a,b".
+
+  bool positional() const { return !names.front().starts_with('-'); }
 };
 
 // A command's options, as plain data. Setters run in the order of the command line, once for each use.

@@ -1,5 +1,4 @@
 #include <fmt/ranges.h>
-#include <spdlog/spdlog.h>
 
 #include <CLI/CLI.hpp>
 #include <list>
@@ -28,8 +27,6 @@ void apply(const Option& option, const std::string& value, std::string_view plac
     fail("{}: {}", place, error.what());
   }
 }
-
-bool positional(const Option& option) { return !option.names.front().starts_with('-'); }
 
 // Options and keys are the same in any letter case, and with _ for -.
 std::string plain_name(std::string_view name) {
@@ -115,17 +112,6 @@ std::vector<std::string> spell_out(const Declared& chosen, const std::vector<std
   return spelled;
 }
 
-void declare_logging(Options& options) {
-  const auto level_switch = [](spdlog::level::level_enum level) {
-    return [level](const std::string& text) {
-      if (parse_boolean(text)) spdlog::set_level(level);
-    };
-  };
-  options.group("General");
-  options.add("--verbose,-v", "", "Log more; never a prompt", level_switch(spdlog::level::debug));
-  options.add("--quiet,-q", "", "Log only warnings and errors", level_switch(spdlog::level::warn));
-}
-
 using Uses = std::vector<std::pair<const Option*, std::string>>;
 
 void add_to_parser(const Option& option, CLI::App& parser, Uses& uses) {
@@ -133,24 +119,22 @@ void add_to_parser(const Option& option, CLI::App& parser, Uses& uses) {
   const std::string help = others.empty() ? option.help : fmt::format("{} (also {})", option.help, others);
   CLI::Option* added = option.value_name.empty() ? parser.add_flag(option.names.front())->description(help)
                                                  : parser.add_option(option.names.front())->description(help);
-  if (!option.value_name.empty() && !positional(option)) added->type_name(option.value_name);
+  if (!option.value_name.empty() && !option.positional()) added->type_name(option.value_name);
   added->each([&uses, &option](const std::string& value) { uses.emplace_back(&option, value); });
-  if (!positional(option)) added->trigger_on_parse()->group(option.group);
+  if (!option.positional()) added->trigger_on_parse()->group(option.group);
 }
 
 }  // namespace
 
-int run_command_line(const std::vector<Command>& commands, const std::vector<std::string>& arguments) {
+int run_command_line(const std::vector<std::string>& arguments) {
   CLI::App program("Pergola runs the Qwen3.5 family of models on consumer GPUs.", "pergola");
   program.set_version_flag("--version", "pergola " PERGOLA_VERSION);
   std::list<Declared> all;
   const Declared* chosen = nullptr;
   Uses uses;
-  for (const Command& command : commands) {
+  for (const Command& command : all_commands()) {
     Declared& declared = all.emplace_back(&command);
-    declared.action = command.declare(declared.options);
-    declare_logging(declared.options);
-    declared.options.add("--config", "FILE", "Read options from a TOML file; the command line overrides it", {});
+    declared.action = declare_all_options(command, declared.options);
     declared.parser = program.add_subcommand(std::string(command.name), std::string(command.summary));
     for (const Option& option : declared.options.all()) add_to_parser(option, *declared.parser, uses);
     if (!arguments.empty() && lower_case(arguments.front()) == command.name) chosen = &declared;
