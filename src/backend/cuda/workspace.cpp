@@ -62,7 +62,7 @@ WorkspaceParts<size_t> workspace_sizes(const WorkspaceShape& shape) {
   WorkspaceParts<size_t> sizes = {};
   sizes.step = sizeof(StepHeader) + rows * sizeof(DeviceRow);
   sizes.page_table = static_cast<size_t>(shape.slot_count) * pages_per_slot(shape) * sizeof(int32_t);
-  sizes.grids = 64 << 10;
+  sizes.grids = 128 << 10;
   sizes.embeddings = max_narrow_rows * widths.hidden * sizeof(float);
   sizes.residual = rows * widths.hidden * sizeof(float);
   sizes.square_sums = 2 * rows * max_hidden_groups * sizeof(float);

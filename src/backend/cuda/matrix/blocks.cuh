@@ -2,7 +2,6 @@
 
 #include "backend/cuda/matrix/packing.h"
 #include "backend/cuda/primitives.cuh"
-#include "formats/blocks.h"
 
 // The GGUF types. Each `decode` turns 32 consecutive weights of one output, from a block in shared memory, into half
 // precision. Most go by way of one byte per weight, which four at a time become halves in two permutes.
@@ -65,40 +64,23 @@ __device__ __forceinline__ uint32_t nibbles(const uint32_t (&words)[4], int i) {
   return words[i % 4] >> (i / 4 * 4) & low_nibbles;
 }
 
-// Looks those 32 codes up in a table of 16 bytes.
-template <uint4 table>
-__device__ __forceinline__ void look_up(const uint32_t (&words)[4], const Affine& affine, HalfRun& weights) {
-  // Adding this zero keeps the words in registers. As constants they would be moved into one for every permute.
-  const uint32_t first_word = table.x + threadIdx.y;
-  const uint32_t third_word = table.z + threadIdx.y;
+// Looks those 32 codes up, both of a byte at once, in a table that pair_table has made.
+__device__ __forceinline__ void look_up(const BlockView& block, const uint32_t (&words)[4], __half scale,
+                                        HalfRun& weights) {
+  const uint32_t table = shared_address(block.grid) + lane_index() % pair_copies * 4;
+  const __half2 scales = __half2half2(scale);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t indices = words[i] & 0x77777777;
-    const uint32_t choice = (words[i] >> 1 & 0x44444444) | 0x32103210;
-    const auto four = [&](uint32_t index, uint32_t which) {
-      return permute_bytes(permute_bytes(first_word, table.y, index), permute_bytes(third_word, table.w, index), which);
+  for (int i = 0; i < 8; ++i) {
+    const auto pair = [&](int byte) {
+      const uint32_t address = __dp4a(words[i / 2], uint32_t{4 * pair_copies} << (8 * byte), table);
+      return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
     };
-    const uint32_t first = four(indices, choice);
-    const uint32_t second = four(indices >> 16, choice >> 16);
-    // The values alternate between the two runs of 16, so the permutes that make halves also sort them.
-    const auto pair = [&](uint32_t values, uint32_t selector) {
-      return as_word(
-          __hmul2(__hsub2(as_halves(__byte_perm(values, 0x64646464, selector)), affine.origin), affine.scale));
-    };
-    weights[2 * i] = pair(first, 0x4240), weights[2 * i + 1] = pair(second, 0x4240);
-    weights[8 + 2 * i] = pair(first, 0x4341), weights[9 + 2 * i] = pair(second, 0x4341);
+    const uint32_t first = pair(i % 2 * 2);
+    const uint32_t second = pair(i % 2 * 2 + 1);
+    weights[i] = as_word(__hmul2(as_halves(__byte_perm(first, second, 0x5410)), scales));
+    weights[8 + i] = as_word(__hmul2(as_halves(__byte_perm(first, second, 0x7632)), scales));
   }
 }
-
-// 16 signed values as a table for look_up: each + 128.
-constexpr uint4 byte_table(const std::array<int8_t, 16>& values) {
-  uint32_t words[4] = {};
-  for (int i = 0; i < 16; ++i) words[i / 4] |= static_cast<uint32_t>(values[i] + 128) << (i % 4 * 8);
-  return {words[0], words[1], words[2], words[3]};
-}
-
-inline constexpr uint4 iq4_table = byte_table(iq4_values);
-inline constexpr uint4 doubled_fp4_table = byte_table(doubled_fp4_values);
 
 // The 6-bit scale and minimum of a Q4_K or Q5_K run, times the block's own two.
 __device__ __forceinline__ Affine scale_and_minimum(const BlockView& block) {
@@ -144,10 +126,10 @@ __device__ __forceinline__ void decode_small_block(const BlockView& block, HalfR
     uint32_t words[4];
     block.read(0, words);
     if constexpr (type == iq4_nl) {
-      look_up<iq4_table>(words, Affine(block.in_header<__half>(0), 128), weights);
+      look_up(block, words, block.in_header<__half>(0), weights);
     } else if constexpr (type == mxfp4) {
       const float half_scale = __uint_as_float(block.in_header<uint8_t>(0) << 23) / 2;
-      look_up<doubled_fp4_table>(words, Affine(half_scale, 128), weights);
+      look_up(block, words, __float2half(half_scale), weights);
     } else {
       constexpr bool has_minimum = type == q4_1 || type == q5_1;
       constexpr bool has_fifth_bit = type == q5_0 || type == q5_1;
@@ -289,14 +271,14 @@ template <TensorType type>
 __device__ __forceinline__ void decode_block(const BlockView& block, HalfRun& weights) {
   if constexpr (packed_block(type).weights == 32) {
     decode_small_block<type>(block, weights);
-  } else if constexpr (grid_bytes(type) != 0) {
-    decode_grid_block<type>(block, weights);
   } else if constexpr (type == TensorType::iq4_xs) {
     uint32_t words[4];
     block.read(16 * block.run, words);
     const uint2 head = block.in_header<uint2>(0);
     const int step = (head.y >> (4 * block.run) & 15) + (head.x >> (12 + 2 * block.run) & 48) - 32;
-    look_up<iq4_table>(words, Affine(__low2float(as_halves(head.x)) * step, 128), weights);
+    look_up(block, words, __float2half(__low2float(as_halves(head.x)) * step), weights);
+  } else if constexpr (grid_bytes(type) != 0) {
+    decode_grid_block<type>(block, weights);
   } else {
     decode_k_block<type>(block, weights);
   }

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/matrix/loader.cuh"
 #include "core/error.h"
+#include "formats/blocks.h"
 #include "formats/grids.h"
 
 namespace pergola::cuda {
@@ -116,6 +117,14 @@ std::span<const std::byte> grid_table(TensorType type) {
   }
 }
 
+std::vector<__half2> pair_table(const std::array<int8_t, 16>& values) {
+  std::vector<__half2> table;
+  for (int byte = 0; byte < 256; ++byte) {
+    table.insert(table.end(), pair_copies, __floats2half2_rn(values[byte % 16], values[byte / 16]));
+  }
+  return table;
+}
+
 }  // namespace
 
 DeviceMatrix MatrixLoader::load(std::span<const Matrix> stack) {
@@ -174,7 +183,12 @@ const std::byte* MatrixLoader::grid(TensorType type) {
   if (grid_bytes(type) == 0) return nullptr;
   const auto [entry, fresh] = grids_.try_emplace(type, free_grids_.data());
   if (fresh) {
-    copier_.upload(free_grids_.data(), grid_table(type));
+    if (type == TensorType::iq4_nl || type == TensorType::iq4_xs || type == TensorType::mxfp4) {
+      const std::vector<__half2> pairs = pair_table(type == TensorType::mxfp4 ? doubled_fp4_values : iq4_values);
+      copier_.upload(free_grids_.data(), std::as_bytes(std::span(pairs)));
+    } else {
+      copier_.upload(free_grids_.data(), grid_table(type));
+    }
     free_grids_ = free_grids_.subspan(grid_bytes(type));
   }
   return entry->second;

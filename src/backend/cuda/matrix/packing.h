@@ -27,7 +27,7 @@ constexpr unsigned unit_index(unsigned tile, unsigned unit, unsigned tile_count,
 
 // Limits of the matrix kernels that the workspace's size depends on.
 inline constexpr int narrow_rows = 16;  // More than this take several batches, each of which decodes the weights.
-inline constexpr int max_narrow_blocks = 192;  // In one batch.
+inline constexpr int max_narrow_blocks = 288;  // In one batch.
 inline constexpr int wide_tile = 256;          // Both sides of a wide product are padded to this many rows.
 
 // A unit holds its blocks' bodies row by row, then their headers: the few bytes that would spoil the bodies' alignment.
@@ -57,7 +57,10 @@ constexpr BlockGeometry packed_block(TensorType type) {
   return type == TensorType::f16 ? BlockGeometry{32, 64} : block_geometry(type);
 }
 
-// The lookup table of the IQ1, IQ2 and IQ3 types, which kernels keep in shared memory.
+// IQ4 and MXFP4 look up the two weights of a byte. Each entry is repeated, so that at most two lanes meet in a bank.
+inline constexpr int pair_copies = 16;
+
+// The lookup table of the IQ types and MXFP4, which kernels keep in shared memory.
 constexpr int grid_bytes(TensorType type) {
   switch (type) {
       // clang-format off
@@ -66,6 +69,7 @@ constexpr int grid_bytes(TensorType type) {
     case TensorType::iq2_xs: return 4096;
     case TensorType::iq2_s: return 8192;
     case TensorType::iq1_s: case TensorType::iq1_m: return 16384;
+    case TensorType::iq4_nl: case TensorType::iq4_xs: case TensorType::mxfp4: return 256 * pair_copies * 4;
     default: return 0;
       // clang-format on
   }
