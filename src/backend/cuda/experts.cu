@@ -223,9 +223,9 @@ struct CombineJob {
   bool rehearses;
 };
 
-// A block to each group of each row, and a warp to each of its tasks.
+// A block to each group of each row, and a warp to each of its tasks, and then to each operand.
 __global__ void __launch_bounds__(32 * (max_chosen + 1)) combine_kernel(const __grid_constant__ CombineJob job) {
-  __shared__ float4 passes[2][max_chosen + 1][32];
+  __shared__ float4 passes[2][max_chosen + 2][32];  // The residual, then the tasks.
   release_dependents();
   const Mixture& mixture = job.mixture;
   const int group = blockIdx.x;
@@ -233,21 +233,27 @@ __global__ void __launch_bounds__(32 * (max_chosen + 1)) combine_kernel(const __
   const int choice = uniform_warp_index();
   const bool shared = choice == mixture.chosen;
   const NormGroup norm(job.norm, group);
-  const OperandWriters writers(job.operands, group);
+  const OperandWriter writer(job.operands.views[min(choice, max_siblings - 1)], group);
   rehearse_and_run(job.rehearses, [&](bool live) {
     auto& terms = passes[live];
-    const int index = row * mixture.chosen + choice;
-    const int place = shared ? row : mixture.places != nullptr ? mixture.places[index] : index;
-    const float weight = __ldcg(mixture.weights + index + row);
-    float4 total = shared ? norm.load(row) : float4{};
-    const int scale_offset = live && !shared ? mixture.experts[index] * mixture.routed.stride : 0;
-    const ProductView& product = shared ? mixture.shared : mixture.routed;
-    const FetchedRow<3> fetched = ProductReader(product, group).fetch<3>(place);
-    terms[choice][lane_index()] = ProductReader(product, group, scale_offset).finish(fetched) * weight;
+    if (choice <= mixture.chosen) {
+      const int index = row * mixture.chosen + choice;
+      const int place = shared ? row : mixture.places != nullptr ? mixture.places[index] : index;
+      const float weight = __ldcg(mixture.weights + index + row);
+      const float4 residual = shared ? norm.load(row) : float4{};
+      const int scale_offset = live && !shared ? mixture.experts[index] * mixture.routed.stride : 0;
+      const ProductView& product = shared ? mixture.shared : mixture.routed;
+      const FetchedRow<3> fetched = ProductReader(product, group).fetch<3>(place);
+      terms[1 + choice][lane_index()] = ProductReader(product, group, scale_offset).finish(fetched) * weight;
+      if (shared) terms[0][lane_index()] = residual;
+    }
     __syncthreads();
-    if (!shared) return;
-    for (int i = 0; i <= mixture.chosen; ++i) total = total + terms[i][lane_index()];
-    writers.write(row, norm.store(row, total, live), live);
+    const bool writes = choice < job.operands.count;
+    if (!shared && !writes) return;
+    float4 total = terms[0][lane_index()];
+    for (int i = 0; i <= mixture.chosen; ++i) total = total + terms[1 + i][lane_index()];
+    if (writes) writer.write(row, norm.weighted(total), live);
+    if (shared) norm.store(row, total, live);
   });
 }
 
@@ -318,7 +324,8 @@ Mixture run_experts(const Queue& queue, const Workspace& workspace, const Expert
 void prepare_norm(const Queue& queue, int row_count, const Mixture& mixture, const Norm& norm,
                   const Operands& operands) {
   const bool wide = operands.row_scales != nullptr;
-  launch(queue, combine_kernel, {dim3(divide_up(norm.width, group_size), row_count), 32 * (mixture.chosen + 1)},
+  launch(queue, combine_kernel,
+         {dim3(divide_up(norm.width, group_size), row_count), 32 * std::max(mixture.chosen + 1, max_siblings)},
          CombineJob{mixture, norm, wide ? Operands{} : operands, queue.dependent_launch && mixture.places == nullptr});
   if (wide) prepare_norm(queue, row_count, ProductView{}, norm, operands);
 }

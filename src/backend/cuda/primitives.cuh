@@ -109,6 +109,12 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&words)[4], u
                : "r"(address));
 }
 
+// sum + the dot product of four unsigned bytes and four signed ones.
+__device__ __forceinline__ int dot_mixed_bytes(uint32_t a, uint32_t b, int sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
 // sums (16 x 8) += a (16 x 16, half) times b (16 x 8, half).
 __device__ __forceinline__ void mma_half(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "

@@ -107,6 +107,7 @@ class ProductReader {
   template <int batch>
   __device__ __forceinline__ void load_parts(int row, int first, float4 (&parts)[batch]) const {
     const float* source = static_cast<const float*>(view_.sums) + offset(row);
+    asm volatile("" : "+l"(source));  // Or each part's address would be held in registers through a rehearsal.
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
       const int part = first + i;
@@ -116,17 +117,20 @@ class ProductReader {
   }
 
   template <int batch>
-  __device__ __forceinline__ float4 add_parts(FetchedRow<batch> fetched) const {
+  __device__ __forceinline__ float4 add_parts(const FetchedRow<batch>& fetched) const {
     if (view_.half_precision)
       return unpack_halves({__float_as_uint(fetched.parts[0].x), __float_as_uint(fetched.parts[0].y)});
     float4 total = {};
-#pragma unroll 1
-    for (int next = batch;; next += batch) {
 #pragma unroll
-      for (int i = 0; i < batch; ++i) total = total + fetched.parts[i];
-      if (next >= view_.part_count) return total;
-      load_parts(fetched.row, next, fetched.parts);
+    for (const float4 part : fetched.parts) total = total + part;
+#pragma unroll 1
+    for (int next = batch; next < view_.part_count; next += batch) {
+      float4 parts[batch];
+      load_parts(fetched.row, next, parts);
+#pragma unroll
+      for (const float4 part : parts) total = total + part;
     }
+    return total;
   }
 
   const ProductView& view_;

@@ -35,7 +35,7 @@ void launch(const Queue& queue, void (*kernel)(Parameters), const Grid& grid, co
   launch_erased(queue, reinterpret_cast<const void*>(kernel), grid, &parameters);
 }
 
-// Lets the next kernel start, so that it can load its weights while this one works. Call it first of all.
+// Lets the next kernel start, so that it can load its weights while this one works. Most kernels call it first of all.
 __device__ __forceinline__ void release_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

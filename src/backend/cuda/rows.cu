@@ -21,17 +21,18 @@ struct NormSource {
 
   template <bool wide>
   struct Reader {
+    static constexpr int batch = wide ? 1 : 10;
     bool adds;
     ProductReader product;
     NormGroup group;
     float4 residual;
-    FetchedRow<wide ? 1 : 14> fetched;
+    FetchedRow<batch> fetched;
 
     __device__ Reader(const NormSource& source, int index)
         : adds(source.addend.sums != nullptr), product(source.addend, index), group(source.norm, index) {}
     __device__ void fetch(int row) {
       residual = group.load(row);
-      if (adds) fetched = product.fetch<wide ? 1 : 14>(row);
+      fetched = adds ? product.fetch<batch>(row) : FetchedRow<batch>{};
     }
     __device__ float4 finish(int row, bool live) const {
       return group.store(row, adds ? residual + product.finish(fetched) : residual, live);
@@ -128,22 +129,27 @@ struct PrepareJob {
   bool rehearses;
 };
 
-constexpr int group_warps = 2;
 constexpr int row_warps = 8;
 
-// For the narrow kernel: a warp to each group of each row.
+// For the narrow kernel: a block to each group of each row. One warp finishes it, and then each operand has a warp of
+// its own, since time goes by the longest chain of instructions. With more registers or warps it would not fit beside
+// two blocks of that kernel, and would keep one of them from starting.
 template <typename Source>
-__global__ void __launch_bounds__(32 * group_warps)
-    prepare_groups_kernel(const __grid_constant__ PrepareJob<Source> job) {
+__global__ void __maxnreg__(96) prepare_groups_kernel(const __grid_constant__ PrepareJob<Source> job) {
+  __shared__ float4 passes[2][32];
   release_dependents();
-  const int group = blockIdx.x * group_warps + uniform_warp_index();
+  const int operand = uniform_warp_index();
   const int row = blockIdx.y;
-  if (group >= job.group_count) return;
-  typename Source::template Reader<false> reader(job.source, group);
-  const OperandWriters writers(job.operands, group);
+  typename Source::template Reader<false> reader(job.source, blockIdx.x);
+  const OperandWriter writer(job.operands.views[operand], blockIdx.x);
   rehearse_and_run(job.rehearses, [&](bool live) {
-    reader.fetch(row);
-    writers.write(row, reader.finish(row, live), live);
+    float4& values = passes[live][lane_index()];
+    if (operand == 0) {
+      reader.fetch(row);
+      values = reader.finish(row, live);
+    }
+    __syncthreads();
+    if (operand < job.operands.count) writer.write(row, values, live);
   });
 }
 
@@ -193,8 +199,7 @@ template <typename Source>
 void prepare(const Queue& queue, int row_count, int group_count, const Source& source, const Operands& operands) {
   const PrepareJob<Source> job = {source, operands, group_count, Source::rehearses && queue.dependent_launch};
   if (operands.row_scales == nullptr) {
-    launch(queue, prepare_groups_kernel<Source>,
-           {dim3(divide_up(group_count, group_warps), row_count), 32 * group_warps}, job);
+    launch(queue, prepare_groups_kernel<Source>, {dim3(group_count, row_count), 32 * std::max(operands.count, 1)}, job);
   } else {
     const int shared_bytes = group_count * group_size * static_cast<int>(sizeof(float)) * (operands.count > 1 ? 2 : 1);
     launch(queue, prepare_rows_kernel<Source>, {row_count, 32 * row_warps, shared_bytes}, job);

@@ -52,28 +52,6 @@ void store_product(const Queue& queue, const ProductView& product, int first_row
 
 // For the kernels of this kind ----------------------------------------------------------------------------------------
 
-// A warp's writer of one group to all the narrow operands of a projection.
-class OperandWriters {
- public:
-  __device__ __forceinline__ OperandWriters(const Operands& operands, int group)
-      : count_(operands.count),
-        writers_{{operands.views[0], group},
-                 {operands.views[1], group},
-                 {operands.views[2], group},
-                 {operands.views[3], group}} {}
-
-  __device__ __forceinline__ void write(int row, float4 values, bool live) const {
-#pragma unroll
-    for (int i = 0; i < max_siblings; ++i) {
-      if (i < count_) writers_[i].write(row, values, live);
-    }
-  }
-
- private:
-  int count_;
-  OperandWriter writers_[max_siblings];
-};
-
 // A warp's reader of one group of gate and up.
 template <int batch>
 class ProductPair {

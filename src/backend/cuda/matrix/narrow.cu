@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 
 #include "backend/cuda/matrix/formats.cuh"
 #include "backend/cuda/matrix/narrow_job.cuh"
@@ -10,10 +9,17 @@
 namespace pergola::cuda {
 namespace {
 
-int knob(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}
+// These were chosen by measurement on an H100.
+
+// With bulk copies, a warp keeps so many bytes under way. More would queue in front of the few that the small kernels
+// between two products wait for.
+constexpr int ring_target_bytes = 4096;
+
+// From here on, a second block on each multiprocessor gains more than its extra parts cost.
+constexpr size_t large_weight_count = 60'000'000;
+// Longer products hold the next kernel back, so that its first loads do not delay the kernel before them.
+constexpr int short_input_count = 2048;
+
 NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   const PackedShape& shape = task.matrix.shape;
   NarrowJob job = {};
@@ -29,15 +35,15 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   job.grid_bytes = grid_bytes(shape.type);
   job.unit_count = shape.unit_count();
   job.tile_count = task.groups != nullptr ? task.group_count * (group_size / tile_outputs) : shape.tile_count();
-  job.stage_count = ring_stages(shape.unit_bytes());
+  job.stage_count = job.early_stages = ring_stages(shape.unit_bytes());
   if (queue.bulk_copies) {
     const int room =
         (std::min(queue.shared_bytes_limit, 112 << 10) - ring_barrier_bytes - job.grid_bytes) / narrow_warps;
-    job.stage_count =
-        std::min({std::max(knob("RING", 8192) / shape.unit_bytes(), 2), max_ring_stages, room / shape.unit_bytes()});
+    const int wanted = std::clamp(ring_target_bytes / shape.unit_bytes(), 1, max_ring_stages);
+    job.stage_count = std::min(std::max(wanted, 2), room / shape.unit_bytes());
+    job.early_stages = task.experts == nullptr ? wanted : job.stage_count;
   }
   job.stored_tiles = shape.tile_count();
-  job.policy = knob("EVICT", 1) ? 0x12F0000000000000 : 0x1000000000000000;
   job.team_shift = std::bit_width(static_cast<unsigned>(std::min(job.tile_count, narrow_warps) - 1));
   job.strip_count = divide_up(job.tile_count, 1 << job.team_shift);
   job.batch_rows = task.experts != nullptr ? task.expert_rows : narrow_rows;
@@ -49,25 +55,35 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
 
 int teams_per_block(const NarrowJob& job) { return narrow_warps >> job.team_shift; }
 
-// Hands out the card's multiprocessors, a block to each, so that the longest range is as short as can be.
+int shared_bytes_of(const NarrowJob& job, const PackedShape& shape) {
+  return ring_barrier_bytes + job.grid_bytes + narrow_warps * job.stage_count * shape.unit_bytes();
+}
+
+int block_budget(const Queue& queue, std::span<const NarrowTask> tasks, std::span<const NarrowJob> jobs) {
+  size_t weights = 0;
+  bool two_fit = 2 * queue.multiprocessor_count <= max_narrow_blocks;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    const PackedShape& shape = tasks[i].matrix.shape;
+    weights += static_cast<size_t>(shape.outputs) * shape.inputs;
+    two_fit &= 2 * shared_bytes_of(jobs[i], shape) + 1024 <= queue.shared_bytes_limit;
+  }
+  const int each = two_fit && weights > large_weight_count ? 2 : 1;
+  return std::min(each * queue.multiprocessor_count, +max_narrow_blocks);
+}
+
+// Hands out the card's blocks so that the longest range is as short as can be.
 void share_card(const Queue& queue, std::span<const NarrowTask> tasks, std::span<NarrowJob> jobs) {
   const auto copies = [&](size_t i) { return std::max(tasks[i].experts_per_row, 1); };
   const auto work = [&](size_t i) { return jobs[i].strip_count * jobs[i].unit_count; };
-  // Few bits take as long to decode as four do, and a ring of one stage waits for every unit.
+  // Decoding takes much the same time for any number of bits, and fetching adds to it.
   const auto unit_cost = [&](size_t i) {
     const PackedShape& shape = tasks[i].matrix.shape;
-    return std::max(shape.unit_bytes(), 2048 * shape.unit_groups());
+    return 1024 * shape.unit_groups() + shape.unit_bytes() * 3 / 8;
   };
   const auto duration = [&](size_t i) {
     return static_cast<double>(work(i)) / (jobs[i].batch_blocks * teams_per_block(jobs[i])) * unit_cost(i);
   };
-  size_t weights = 0;
-  for (const NarrowTask& task : tasks)
-    weights += static_cast<size_t>(task.matrix.shape.outputs) * task.matrix.shape.inputs;
-  const bool twice = tasks[0].experts != nullptr
-                         ? knob("XT", 0)
-                         : weights > knob("TWICE", 80) * size_t{1000000} && std::ssize(tasks) <= knob("SIB", 2);
-  int free_blocks = queue.multiprocessor_count * (twice ? 2 : 1);
+  int free_blocks = block_budget(queue, tasks, jobs);
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i].batch_blocks = 1;
     free_blocks -= copies(i);
@@ -100,7 +116,7 @@ int count_parts(const NarrowJob& job) {
 
 void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool whole, std::span<std::byte> sums,
                      std::span<ProductView> products) {
-  NarrowLaunch launch = {};
+  NarrowLaunch launch = {.releases_late = tasks[0].matrix.shape.inputs > short_input_count};
   const std::span<NarrowJob> jobs(launch.jobs, tasks.size());
   for (size_t i = 0; i < tasks.size(); ++i) {
     jobs[i] = describe(queue, tasks[i]);
@@ -125,8 +141,7 @@ void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool
     const size_t bytes = static_cast<size_t>(job.part_count) * job.part_stride * (whole ? 2 : 4);
     if (bytes > sums.size()) fail("the workspace is too small for a product of {} outputs", matrix.shape.outputs);
     sums = sums.subspan(bytes);
-    shared_bytes = std::max(
-        shared_bytes, ring_barrier_bytes + job.grid_bytes + narrow_warps * job.stage_count * matrix.shape.unit_bytes());
+    shared_bytes = std::max(shared_bytes, shared_bytes_of(job, matrix.shape));
     batch_rows = std::max(batch_rows, std::min(job.batch_rows, job.row_count));
     products[i] = {.sums = job.sums,
                    .stride = job.stride,
@@ -136,6 +151,7 @@ void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool
                    .output_count = job.groups != nullptr ? job.stride : matrix.shape.outputs,
                    .output_scales = matrix.output_scales};
   }
+  // Blocks start wherever there is room first. Two on one multiprocessor would take twice as long as all the others.
   if (block_count <= queue.multiprocessor_count) shared_bytes = std::max(shared_bytes, queue.shared_bytes_limit / 2);
   (batch_rows <= 8 ? launch_narrow_8 : launch_narrow_16)(queue, {block_count, narrow_warps * 32, shared_bytes}, launch);
 }

@@ -1,122 +1,12 @@
 #pragma once
 
-#include "backend/cuda/matrix/formats.cuh"
-#include "backend/cuda/matrix/weight_ring.cuh"
+#include "backend/cuda/matrix/narrow_sums.cuh"
 
-// Each warp streams its own tile of 32 outputs through a private ring in shared memory, so there are no barriers, and
-// the ring fills before await_inputs, while earlier kernels still run. Neighbouring warps form a team that walks the
-// same inputs, sharing the operand in the L1 cache. Teams cut the matrix's (strip, unit) pairs into equal ranges, and
-// where a range ends inside a strip the sums are left in parts for the reader to add.
+// Each warp streams its own tile of 32 outputs through a private ring in shared memory, so no warp waits for another,
+// and the ring starts to fill before await_inputs, while earlier kernels still run. Neighbouring warps form a team that
+// walks the same inputs, sharing the operand in the L1 cache. Teams cut the matrix's (strip, unit) pairs into equal
+// ranges, and where a range ends inside a strip the sums are left in parts for the reader to add.
 namespace pergola::cuda {
-
-// A lane's share of one group of the operand: 32 inputs of row g in each tile of 8 rows, in pieces of 16 bytes, and the
-// scales of rows 2t and 2t + 1, whose sums it holds.
-template <int element_bytes, int row_tiles>
-struct OperandGroup {
-  uint4 pieces[row_tiles][2 * element_bytes];
-  float2 scales[row_tiles][2];
-
-  __device__ __forceinline__ uint32_t word(int rows, int piece, int index) const {
-    const uint4& words = pieces[rows][piece];
-    return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
-  }
-};
-
-template <int element_bytes, int row_tiles>
-class OperandStream {
- public:
-  __device__ __forceinline__ OperandStream(const NarrowJob& job, const WarpRange& range, int group)
-      : value_step_(held(job.row_capacity * group_size * element_bytes / 16)), scale_step_(held(job.row_capacity)) {
-    const int quad = lane_index() & 3;
-#pragma unroll
-    for (int i = 0; i < row_tiles; ++i) {
-      const int row = min(range.first_row + 8 * i + lane_index() / 4, range.last_row);
-      values_[i] = reinterpret_cast<const uint4*>(
-          job.operand + fragment_offset(row, group, 16 * quad, element_bytes, job.row_capacity));
-    }
-    // Rows past the last have sums that are never stored, so any scale will do for them.
-    scales_ = job.group_scales + group * job.row_capacity + range.first_row + 2 * quad;
-  }
-
-  // After the last group this reads the next part of the workspace, to no effect.
-  __device__ __forceinline__ OperandGroup<element_bytes, row_tiles> next() {
-    OperandGroup<element_bytes, row_tiles> group;
-#pragma unroll
-    for (int i = 0; i < row_tiles; ++i) {
-#pragma unroll
-      for (int piece = 0; piece < 2 * element_bytes; ++piece) group.pieces[i][piece] = values_[i][32 * piece];
-      group.scales[i][0] = scales_[8 * i];
-      group.scales[i][1] = scales_[8 * i + 1];
-      values_[i] += value_step_;
-    }
-    scales_ += scale_step_;
-    return group;
-  }
-
- private:
-  const uint4* values_[row_tiles];
-  const float2* scales_;
-  uint32_t value_step_, scale_step_;
-};
-
-template <int row_tiles>
-struct Totals {
-  float sums[2][row_tiles][4];  // [tile of 16 outputs][tile of 8 rows]
-  float offsets[row_tiles][2];  // What mul1 adds to all the sums of a row.
-};
-
-// totals += one group's products.
-template <typename Format, int element_bytes, int row_tiles>
-__device__ __forceinline__ void accumulate(const Format& format, const OperandGroup<element_bytes, row_tiles>& operand,
-                                           Totals<row_tiles>& totals) {
-  const auto& scales = operand.scales;
-  std::conditional_t<element_bytes == 1, int, float> sums[2][row_tiles][4] = {};
-  if constexpr (element_bytes == 1) {
-    // A mul1 weight is affine in the sum of its hash's bytes. Against inputs repeated four times, the tensor core
-    // takes that sum and the dot product at once.
-#pragma unroll
-    for (int piece = 0; piece < 2; ++piece) {
-      uint32_t hashes[2][2][16];
-      format.hashes(0, piece, hashes[0]);
-      format.hashes(1, piece, hashes[1]);
-#pragma unroll
-      for (int i = 0; i < 16; i += 2) {
-#pragma unroll
-        for (int rows = 0; rows < row_tiles; ++rows) {
-          const uint32_t inputs = operand.word(rows, piece, i / 4);
-          const uint32_t first = __byte_perm(inputs, 0, 0x1111 * (i % 4));
-          const uint32_t second = __byte_perm(inputs, 0, 0x1111 * (i % 4 + 1));
-#pragma unroll
-          for (int tile = 0; tile < 2; ++tile) {
-            const auto& h = hashes[tile];
-            mma_mixed_bytes(sums[tile][rows], {h[0][i], h[1][i], h[0][i + 1], h[1][i + 1]}, first, second);
-          }
-        }
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * row_tiles; ++i) totals.offsets[i / 2][i % 2] += scales[i / 2][i % 2].y;
-  } else {
-#pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-      HalfRun w[2];
-      format.halves(tile, w);
-#pragma unroll
-      for (int i = 0; i < 16; i += 2) {
-#pragma unroll
-        for (int rows = 0; rows < row_tiles; ++rows) {
-          mma_half(sums[tile][rows], {w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]}, operand.word(rows, i / 4, i % 4),
-                   operand.word(rows, i / 4, i % 4 + 1));
-        }
-      }
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < 8 * row_tiles; ++i) {
-    float& total = totals.sums[i / 4 % 2][i / 8][i % 4];
-    total = fmaf(static_cast<float>(sums[i / 4 % 2][i / 8][i % 4]), scales[i / 8][i % 2].x, total);
-  }
-}
 
 // Stores a tile's totals as one part of its sums, and zeros for the later parts if it is the strip's last.
 template <int row_tiles>
@@ -152,7 +42,7 @@ __device__ __forceinline__ void store_totals(const NarrowJob& job, const WarpRan
   }
 }
 
-template <typename Format, int row_tiles>
+template <typename Format, int row_tiles, typename Sums = Totals<row_tiles>>
 __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange range, int warp, std::byte* shared) {
   constexpr int unit_bytes = Format::shape.unit_bytes();
   constexpr int unit_groups = Format::shape.unit_groups();
@@ -164,11 +54,13 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
     range.count -= unit_count;
     OperandStream<Format::shape.sums_bytes() ? 1 : 2, row_tiles> stream(job, range, range.unit * unit_groups);
     await_inputs();
+    release_dependents();
     // A trip to the L2 cache takes most of a round, so the operand is a group ahead where there are registers for that.
     constexpr bool ahead = row_tiles == 1;
     decltype(stream.next()) next = {};
     if constexpr (ahead) next = stream.next();
-    Totals<row_tiles> totals = {};
+    ring.fill(job.stage_count);
+    Sums totals = {};
 #pragma unroll 1
     for (int left = unit_count; left > 0; --left) {
 #pragma unroll 1
@@ -178,7 +70,7 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
       }
       ring.refill();
     }
-    store_totals(job, range, range.unit + unit_count == job.unit_count, totals);
+    store_totals(job, range, range.unit + unit_count == job.unit_count, in_tiles(totals));
   }
 }
 
@@ -186,7 +78,7 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
 template <int row_tiles>
 __global__ void __maxnreg__(row_tiles == 1 ? 104 : 128) narrow_kernel(const __grid_constant__ NarrowLaunch launch) {
   extern __shared__ __align__(128) std::byte shared[];
-  release_dependents();
+  if (!launch.releases_late) release_dependents();
   int index = 0;
   while (blockIdx.x >= launch.jobs[index].end_block) ++index;
   const NarrowJob& job = launch.jobs[index];
@@ -215,8 +107,12 @@ __global__ void __maxnreg__(row_tiles == 1 ? 104 : 128) narrow_kernel(const __gr
     if (expert < 0) return;
     range.weights += expert * job.expert_bytes;
   }
-  visit_format(job.format, [&](auto format) {
-    multiply_range<typename decltype(format)::type, row_tiles>(job, range, warp, shared);
+  visit_format(job.format, [&](auto format) __attribute__((always_inline)) {
+    using Format = typename decltype(format)::type;
+    if constexpr (Format::shape.sums_bytes() && row_tiles == 1) {
+      if (range.first_row == range.last_row) return multiply_range<Format, 1, LoneTotals>(job, range, warp, shared);
+    }
+    multiply_range<Format, row_tiles>(job, range, warp, shared);
   });
 }
 

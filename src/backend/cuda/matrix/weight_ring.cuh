@@ -28,12 +28,20 @@ class WeightRing {
                                         uint64_t* barriers)
       : job_(job), range_(range), ring_(held(shared_address(ring))), barriers_(held(shared_address(barriers))) {
 #if __CUDA_ARCH__ >= 900
-    if (lane_index() < max_ring_stages) initialize_barrier(barriers_ + 8 * lane_index(), 1);
+    if (elect_lane()) {
+#pragma unroll
+      for (int stage = 0; stage < max_ring_stages; ++stage) initialize_barrier(barriers_ + 8 * stage, 1);
+    }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
     seek();
+    fill(job_.early_stages);
+  }
+
+  // Brings the number of stages in use up to `count`. All of them must be, before the first `front`.
+  __device__ __forceinline__ void fill(int count) {
 #pragma unroll 1
-    for (int i = 0; i < job_.stage_count; ++i) refill();
+    for (; filled_ < count; ++filled_) refill();
   }
 
   // The oldest unit, once it is there.
@@ -54,7 +62,7 @@ class WeightRing {
 #if __CUDA_ARCH__ >= 900
     if (left_ > 0 && elect_lane()) {
       expect_bytes(barriers_ + 8 * stage_, unit_bytes);
-      copy_bulk_once(destination, source_, unit_bytes, barriers_ + 8 * stage_, job_.policy);
+      copy_bulk_once(destination, source_, unit_bytes, barriers_ + 8 * stage_);
     }
 #else
 #pragma unroll
@@ -87,6 +95,7 @@ class WeightRing {
   WarpRange range_;  // What is still to be sought.
   const std::byte* source_;
   uint32_t ring_, barriers_, stride_;
+  int filled_ = 0;
   uint32_t stage_ = 0;
   uint32_t phase_ = 1;  // Filling the ring turns it once.
   int left_;            // Of the current strip.

@@ -1,0 +1,162 @@
+#pragma once
+
+#include "backend/cuda/matrix/formats.cuh"
+#include "backend/cuda/matrix/weight_ring.cuh"
+
+// The narrow kernel's arithmetic: one group of weights times one group of the operand.
+namespace pergola::cuda {
+
+// A lane's share of one group of the operand: 32 inputs of row g in each tile of 8 rows, in pieces of 16 bytes, and the
+// scales of rows 2t and 2t + 1, whose sums it holds.
+template <int element_bytes, int row_tiles>
+struct OperandGroup {
+  uint4 pieces[row_tiles][2 * element_bytes];
+  float2 scales[row_tiles][2];
+
+  __device__ __forceinline__ uint32_t word(int rows, int piece, int index) const {
+    const uint4& words = pieces[rows][piece];
+    return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+  }
+};
+
+template <int element_bytes, int row_tiles>
+class OperandStream {
+ public:
+  __device__ __forceinline__ OperandStream(const NarrowJob& job, const WarpRange& range, int group)
+      : value_step_(held(job.row_capacity * group_size * element_bytes / 16)), scale_step_(held(job.row_capacity)) {
+    const int quad = lane_index() & 3;
+#pragma unroll
+    for (int i = 0; i < row_tiles; ++i) {
+      const int row = min(range.first_row + 8 * i + lane_index() / 4, range.last_row);
+      values_[i] = reinterpret_cast<const uint4*>(
+          job.operand + fragment_offset(row, group, 16 * quad, element_bytes, job.row_capacity));
+    }
+    // Rows past the last have sums that are never stored, so any scale will do for them.
+    scales_ = job.group_scales + group * job.row_capacity + min(range.first_row + 2 * quad, range.last_row);
+  }
+
+  // After the last group this reads the next part of the workspace, to no effect.
+  __device__ __forceinline__ OperandGroup<element_bytes, row_tiles> next() {
+    OperandGroup<element_bytes, row_tiles> group;
+#pragma unroll
+    for (int i = 0; i < row_tiles; ++i) {
+#pragma unroll
+      for (int piece = 0; piece < 2 * element_bytes; ++piece) group.pieces[i][piece] = values_[i][32 * piece];
+      group.scales[i][0] = scales_[8 * i];
+      group.scales[i][1] = scales_[8 * i + 1];
+      values_[i] += value_step_;
+    }
+    scales_ += scale_step_;
+    return group;
+  }
+
+ private:
+  const uint4* values_[row_tiles];
+  const float2* scales_;
+  uint32_t value_step_, scale_step_;
+};
+
+template <int row_tiles>
+struct Totals {
+  float sums[2][row_tiles][4];  // [tile of 16 outputs][tile of 8 rows]
+  float offsets[row_tiles][2];  // What mul1 adds to all the sums of a row.
+};
+
+// totals += one group's products.
+template <typename Format, int element_bytes, int row_tiles>
+__device__ __forceinline__ void accumulate(const Format& format, const OperandGroup<element_bytes, row_tiles>& operand,
+                                           Totals<row_tiles>& totals) {
+  const auto& scales = operand.scales;
+  std::conditional_t<element_bytes == 1, int, float> sums[2][row_tiles][4] = {};
+  if constexpr (element_bytes == 1) {
+    // A mul1 weight is affine in the sum of its hash's bytes. Against inputs repeated four times, the tensor core
+    // takes that sum and the dot product at once.
+#pragma unroll
+    for (int piece = 0; piece < 2; ++piece) {
+      uint32_t hashes[2][2][16];
+      format.hashes(0, piece, hashes[0]);
+      format.hashes(1, piece, hashes[1]);
+#pragma unroll
+      for (int i = 0; i < 16; i += 2) {
+#pragma unroll
+        for (int rows = 0; rows < row_tiles; ++rows) {
+          const uint32_t inputs = operand.word(rows, piece, i / 4);
+          const uint32_t first = __byte_perm(inputs, 0, 0x1111 * (i % 4));
+          const uint32_t second = __byte_perm(inputs, 0, 0x1111 * (i % 4 + 1));
+#pragma unroll
+          for (int tile = 0; tile < 2; ++tile) {
+            const auto& h = hashes[tile];
+            mma_mixed_bytes(sums[tile][rows], {h[0][i], h[1][i], h[0][i + 1], h[1][i + 1]}, first, second);
+          }
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * row_tiles; ++i) totals.offsets[i / 2][i % 2] += scales[i / 2][i % 2].y;
+  } else {
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      HalfRun w[2];
+      format.halves(tile, w);
+#pragma unroll
+      for (int i = 0; i < 16; i += 2) {
+#pragma unroll
+        for (int rows = 0; rows < row_tiles; ++rows) {
+          mma_half(sums[tile][rows], {w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]}, operand.word(rows, i / 4, i % 4),
+                   operand.word(rows, i / 4, i % 4 + 1));
+        }
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 8 * row_tiles; ++i) {
+    float& total = totals.sums[i / 4 % 2][i / 8][i % 4];
+    total = fmaf(static_cast<float>(sums[i / 4 % 2][i / 8][i % 4]), scales[i / 8][i % 2].x, total);
+  }
+}
+
+// The same for mul1 and a lone row, with the same bits. On Hopper an 8-bit MMA holds up the instructions around it for
+// longer than the four dot products that replace it here. Lane (g, t) keeps output 8t + g.
+struct LoneTotals {
+  float sum, offset;
+};
+
+template <typename Format>
+__device__ __forceinline__ void accumulate(const Format& format, const OperandGroup<1, 1>& operand,
+                                           LoneTotals& totals) {
+  int sums[4] = {};
+#pragma unroll
+  for (int piece = 0; piece < 2; ++piece) {
+    uint32_t hashes[2][2][16];
+    format.hashes(0, piece, hashes[0]);
+    format.hashes(1, piece, hashes[1]);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const uint32_t input = __byte_perm(operand.word(0, piece, i / 4), 0, 0x1111 * (i % 4));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[j] = dot_mixed_bytes(hashes[j / 2][j % 2][i], input, sums[j]);
+    }
+  }
+  // A lane adds what its partner has of one of two sums, and gives up the other.
+  const auto trade = [](int low, int high, int distance) {
+    const bool upper = (lane_index() & distance) != 0;
+    return (upper ? high : low) + __shfl_xor_sync(whole_warp, upper ? low : high, distance);
+  };
+  const int sum = trade(trade(sums[0], sums[2], 2), trade(sums[1], sums[3], 2), 1);
+  totals.sum = fmaf(static_cast<float>(sum), operand.scales[0][0].x, totals.sum);
+  totals.offset += operand.scales[0][0].y;
+}
+
+template <int row_tiles>
+__device__ __forceinline__ const Totals<row_tiles>& in_tiles(const Totals<row_tiles>& totals) {
+  return totals;
+}
+
+__device__ __forceinline__ Totals<1> in_tiles(const LoneTotals& lone) {
+  Totals<1> totals = {.offsets = {{lone.offset}}};
+#pragma unroll
+  for (int j = 0; j < 4; ++j) totals.sums[j / 2][0][j % 2 * 2] = __shfl_sync(whole_warp, lone.sum, j, 4);
+  return totals;
+}
+
+}  // namespace pergola::cuda
