@@ -53,6 +53,10 @@ TEST(Planner, SmallCardsHoldLongContexts) {
   EXPECT_GE(drafting.context, 0.85 * plan_for("27b:exl3-3.5", "rtx5060ti=15G", options).context);
 }
 
+TEST(Planner, AnAgentsContextKeepsATurnsSnapshotsOnTheCard) {
+  EXPECT_EQ(plan_for("27b:exl3-4.0", "rtx3090", {.context = 32768, .slot_count = 8}).snapshot_count, 4);
+}
+
 TEST(Planner, ALargeCardGetsEverything) {
   const Plan plan = plan_for("27b:q4_k_m", "h100");
   EXPECT_EQ(plan.context, 262144);

@@ -192,9 +192,12 @@ class Planner {
         if (options_.prefill_rows > 0 || too_long || value >= 2 * pools.context) continue;
       } else {
         if (field == &PoolShape::slot_count ? options_.slot_count > 0 : !is_recurrent) continue;
-        // A small context is asked for to save memory, which states should not then take.
+        // A small context is asked for to save memory, which states should not then take. An agent's turn leaves three
+        // snapshots, though, and waits for each that must go to the host.
+        const bool serves_turns = field == &PoolShape::snapshot_count && value <= 4 && pools.context >= agent_context;
         const StagePlan whole = splitter_.stage(lineup.devices.back(), {0, splitter_.layer_count()}, next);
-        if (!is_second_slot && whole.state_bytes > std::max(whole.cache_bytes, size_t{256} << 20)) continue;
+        if (!is_second_slot && !serves_turns && whole.state_bytes > std::max(whole.cache_bytes, size_t{256} << 20))
+          continue;
       }
       if (!fits(lineup, next)) continue;
       // The memory may come from moving layers to a slower device.

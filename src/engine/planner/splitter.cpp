@@ -9,8 +9,8 @@ namespace {
 
 // A GPU's step is its bytes at this share of the nominal bandwidth, and a fixed time for each layer's short kernels.
 constexpr double streaming_share = 0.88;
-constexpr double dense_layer_seconds = 14e-6;
-constexpr double mixture_layer_seconds = 24e-6;
+constexpr double dense_layer_seconds = 20.5e-6;
+constexpr double mixture_layer_seconds = 29e-6;
 constexpr double stage_seconds = 30e-6;
 // Among devices of like speed an even split is best, because they then read prompts side by side.
 constexpr double unevenness_cost = 0.1;
