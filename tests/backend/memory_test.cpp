@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <numeric>
+
 #include "backend/footprint.h"
 #include "backend/harness.h"
 
@@ -34,6 +36,13 @@ TEST_P(Memory, CopiesAndClears) {
   rig->clear(target + 400, 800);
   std::fill(values.begin() + 100, values.begin() + 300, 0.0F);
   EXPECT_EQ(rig.download(reinterpret_cast<const float*>(target), 1000), values);
+}
+
+TEST_P(Memory, ManyPiecesMakeTheRoundTrip) {
+  Rig rig(kind(), small_shape());
+  std::vector<float> values(13'000'001);
+  std::iota(values.begin(), values.end(), 0.0F);
+  EXPECT_TRUE(rig.download(rig.upload(values), values.size()) == values);
 }
 
 ON_EVERY_BACKEND(Memory);
