@@ -5,27 +5,20 @@ The outside figures come from whole, unstreamed requests, and use none of the se
 """
 
 import json
-import re
 import statistics
 import subprocess
 import sys
-import time
-import urllib.request
 from typing import Any
+
+from serving import serve, timed
 
 ROUNDS = 3
 
 
 def seconds_for(url: str, prompt: list[int], tokens: int) -> float:
-    fields = {"temperature": 1, "top_k": 20, "top_p": 0.95, "ignore_eos": True, "cache_prompt": False}
-    body = json.dumps(fields | {"prompt": prompt, "max_tokens": tokens}).encode()
-    request = urllib.request.Request(url + "/v1/completions", body, {"Content-Type": "application/json"})
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    start = time.perf_counter()
-    reply = opener.open(request).read()
-    elapsed = time.perf_counter() - start
-    assert json.loads(reply)["usage"]["completion_tokens"] == tokens
-    return elapsed
+    seconds, usage = timed(url, "/v1/completions", {"prompt": prompt, "max_tokens": tokens})
+    assert usage["completion_tokens"] == tokens
+    return seconds
 
 
 def compare(program: str, url: str, tokens: int, prompt_tokens: int) -> None:
@@ -45,19 +38,8 @@ def compare(program: str, url: str, tokens: int, prompt_tokens: int) -> None:
 
 
 def main(program: str, model: str, tokens: str = "128", prompt_tokens: str = "4096") -> None:
-    with subprocess.Popen(
-        [program, "serve", model, "--port", "0", "--spec", "off"], stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            assert server.stderr
-            log = ""
-            for line in server.stderr:
-                log += line
-                if ready := re.search(r"is ready.* at (http://\S+)", line):
-                    return compare(program, ready[1], int(tokens), int(prompt_tokens))
-            sys.exit(log)
-        finally:
-            server.terminate()
+    with serve(program, model, "--spec", "off") as url:
+        compare(program, url, int(tokens), int(prompt_tokens))
 
 
 if __name__ == "__main__":

@@ -345,7 +345,10 @@ bool run_bench(const TargetSettings& target_settings, const BenchSettings& setti
   bool whole = true;
   for (const BenchCase& test : settings.cases) {
     Json row = case_fields(test, settings);
-    whole &= results.attempt(row, [&] { bench.measure(test, row); });
+    whole &= results.attempt(row, [&] {
+      bench.measure(test, row);
+      if (const auto bytes = target.gpu_bytes_in_use()) row["gpu_bytes_after"] = *bytes;
+    });
     target.check();
   }
   return whole;

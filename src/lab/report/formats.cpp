@@ -11,12 +11,15 @@
 namespace pergola::lab {
 namespace {
 
+constexpr double per_gibibyte = 1.0 / (1 << 30);
+
 constexpr std::string_view csv_columns =
     "command,run,test,item,value,unit,low,high,note,error,n_prompt,n_gen,n_depth,n_streams,workload,shape,draft_depth,"
     "tree_rows,avg_ts,stddev_ts,avg_ns,stddev_ns,round_ms,tokens_per_round,rows_per_round,roofline_share,teraflops,"
     "outside_engine_ms,repeated_ms,prompt_tokens,cached_tokens,output_tokens,outcome,expected,reply,thinking,"
     "model_filename,model_type,model_size,synthetic,url,build_info,devices,layer_split,n_gpu_layers,kv,type_k,type_v,"
-    "spec,n_ctx,n_parallel,n_ubatch,memory_bytes,gpu_bytes_in_use,load_seconds,temperature,top_k,top_p,test_time,"
+    "spec,n_ctx,n_parallel,n_ubatch,memory_bytes,gpu_bytes_in_use,gpu_bytes_after,load_seconds,temperature,top_k,top_p,"
+    "test_time,"
     "run_id,pergola_results";
 
 std::string text_of(const Json& row, std::string_view key) {
@@ -67,7 +70,6 @@ class Phrases {
 };
 
 std::string describe_run(const Json& row) {
-  constexpr double per_gibibyte = 1.0 / (1 << 30);
   Phrases phrases(row);
   phrases.add(text_of(row, "synthetic") == "true" ? "random weights" : "");
   for (const char* key : {"model_type", "devices"}) phrases.text(key, "{}");
@@ -110,6 +112,7 @@ std::string bench_details(const Json& row) {
   if (kind == "tools") phrases.number("prompt_tokens", "{} tokens");
   phrases.number("repeated_ms", "{:.1f} ms when sent again");
   phrases.text("error", "{}");
+  phrases.number("gpu_bytes_after", "{:.2f} GiB in use", per_gibibyte);
   return phrases.joined();
 }
 
