@@ -1,6 +1,7 @@
 #include "model/tower.h"
 
 #include "core/error.h"
+#include "core/huge_pages.h"
 
 namespace pergola {
 
@@ -24,6 +25,7 @@ void Tower::start(std::shared_ptr<const Image> image) {
   image_ = std::move(image);
   embeddings_.clear();
   embeddings_.reserve(token_count * weights_.config.output_size);
+  prefer_huge_pages(reinterpret_cast<std::byte*>(embeddings_.data()), embeddings_.capacity() * sizeof(float));
   part_ = 0;
   pass_ = patch_ = 0;
 }
