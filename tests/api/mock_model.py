@@ -11,7 +11,7 @@ from harness import run
 class MockModel:
     """`reply` maps a prompt to text, or to a delta and a finish reason. A word is a token."""
 
-    def __init__(self, reply, name="mock", pause=0.0):
+    def __init__(self, reply, name="mock", pause=0.0, **last_fields):
         self.bodies = bodies = []
         self.keys = keys = []
 
@@ -49,7 +49,7 @@ class MockModel:
                     self.event(choices=[{"delta": delta}])
                 self.event(choices=[{"delta": {}, "finish_reason": finish}])
                 size = sum(len(message["content"].split()) for message in messages)
-                self.event(choices=[], usage={"prompt_tokens": size, "completion_tokens": len(deltas)})
+                self.event(choices=[], usage={"prompt_tokens": size, "completion_tokens": len(deltas)}, **last_fields)
 
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.port = self.server.server_port

@@ -95,6 +95,12 @@ def test_a_server_with_only_the_standard_routes():
     assert gone.returncode == 1 and str(mock.port) in gone.stderr and "hidden" not in gone.stderr
 
 
+def test_tools_that_a_server_ignores_are_not_timed():
+    with MockModel(talkative, timings={"prompt_ms": 1}) as mock:
+        (row,) = measure("bench", "--url", mock.url, "--test", "tools2 r1", status=1)
+    assert "left the tools out" in row["error"]
+
+
 def test_an_interrupted_sweep_keeps_its_rows(tmp_path):
     saved, page = tmp_path / "rows.jsonl", tmp_path / "page.html"
     arguments = [PROGRAM, *map(str, QUICK), "-n", "0", "-p", "8-2000", "-o", "jsonl", "--save", saved, "--report", page]
@@ -141,3 +147,6 @@ def test_names_stay_text_in_csv_and_in_the_report(tmp_path):
         assert tab.locator("img").count() == 0 and name in tab.inner_text("main")
         assert tab.locator("svg circle").count() == 2
         assert tab.locator(".needles td").all_inner_texts() == ["missed"] * 10
+        tab.set_viewport_size({"width": 320, "height": 640})
+        assert tab.evaluate("document.documentElement.scrollWidth") == 320
+        assert tab.locator("main > .scroll td").first.bounding_box()["width"] >= 170

@@ -14,6 +14,7 @@ namespace {
 // A server reads prompts in chunks of at most so many tokens, so a longer one has nothing more to warm up.
 constexpr int warm_prompt_tokens = 4096;
 constexpr int warm_output_tokens = 12;
+constexpr int least_tool_tokens = 30;
 
 double wait_for_first_token(const Answer& answer) { return answer.first_token - answer.sent; }
 
@@ -263,7 +264,12 @@ class Bench {
     for (int repetition = 0; repetition < repetitions; ++repetition) {
       const Json offered = agent_tools(test.count, fresh_seed());
       const double plain = milliseconds_before_prefill({}, row);
+      const int plain_tokens = row["prompt_tokens"];
       first_times.push_back(milliseconds_before_prefill(offered, row) - plain);
+      // llama-server drops them in silence where the template has no place for them.
+      if (row["prompt_tokens"] < plain_tokens + least_tool_tokens * test.count) {
+        fail("the server left the tools out of the prompt");
+      }
       later_times.push_back(milliseconds_before_prefill(offered, row) - plain);
     }
     add_samples(row, first_times, "ms");

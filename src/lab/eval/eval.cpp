@@ -55,7 +55,7 @@ class Tally {
 
   Json row(const std::string& test) {
     const int passed = outcomes_["passed"];
-    std::string note = fmt::format("{} of {}", passed, count_);
+    std::string note = fmt::format("{} of {} passed", passed, count_);
     for (const auto& [outcome, count] : outcomes_) {
       if (outcome != "passed") note += fmt::format("; {} {}", count, outcome);
     }

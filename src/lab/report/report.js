@@ -84,9 +84,16 @@ function chart({ title, chosen, field, word, xLabel, yField = "value", yLabel })
   }
   for (const tick of xTicks) plot.append(svg("text", { x: x(tick), y: bottom + 18, "text-anchor": "middle" }, number(tick)));
   plot.append(svg("text", { x: (left + right) / 2, y: bottom + 38, "text-anchor": "middle" }, xLabel));
-  plot.append(svg("text", { x: 0, y: 11 }, yLabel));
+  plot.append(svg("text", { x: 0, y: 12 }, yLabel));
 
-  const legend = lines.map(([label, points], index) => {
+  // A run has one colour in every chart. Its further lines take those that come after all the runs'.
+  const benchRuns = distinct(rows.filter((row) => row.command === "bench").map((row) => row.run_id));
+  const drawn = new Set();
+  let spare = benchRuns.length;
+  const legend = lines.map(([label, points]) => {
+    const run = points[0].run_id;
+    const index = drawn.has(run) ? spare++ : benchRuns.indexOf(run);
+    drawn.add(run);
     const colour = colours[index % colours.length];
     points.sort((first, second) => first[field] - second[field]);
     const path = points.map((row) => `${x(row[field])},${y(row[yField])}`).join(" ");
