@@ -15,7 +15,8 @@ def test_a_short_soak_with_a_split_and_two_models(tmp_path):
     (tmp_path / "twin").mkdir()
     for file in TINY.iterdir():
         (tmp_path / "twin" / file.name).symlink_to(file)
-    result = run("soak", TINY, "--requests", 100, "--switch-every", 60, "--models-dir", tmp_path, "-dev", "cpu,cpu")
+    switching = ("--switch-every", 60, "--models-dir", tmp_path)
+    result = run("soak", TINY, "--requests", 100, *switching, "--devices", "cpu,cpu", "--tolerance", 0.1)
     assert result.returncode == 0, result.stderr
     assert count(result, r"Passed: 0 faults in (\d+) requests") >= 100
     for done in ("cancelled", "dropped", "model switches", "checked", r"of \d+ prompt tokens", r"of \d+ tokens acc"):

@@ -26,7 +26,7 @@ void declare_traffic(Options& options, SoakOptions& given) {
               integer_into(soak.switch_every, 0));
   options.add("--models-dir", "FOLDER", "Switch among these models too; without it, MODEL is loaded again",
               text_into(given.target.models_folder));
-  options.add("--tolerance", "X", "How far rounding may move a log-probability (0.5)",
+  options.add("--tolerance", "X", "How far rounding may move a log-probability (1.5)",
               number_into(soak.tolerance, 0, 100));
   options.add("--patience", "SECONDS", "A longer wait is a hang (300)", number_into(soak.patience_seconds, 0.1, 1e6));
   options.add("--seed,-s", "N", "Seed of the conversations (0)", integer_into(soak.seed, 0, 1 << 30));

@@ -16,7 +16,7 @@ struct SoakSettings {
 
   int agents = 8;
   int switch_every = 250;  // Requests; 0 keeps one model loaded.
-  double tolerance = 0.5;  // In log-probability.
+  double tolerance = 1.5;  // In log-probability. On a real model, 8-bit activations alone move one by 0.6.
   double patience_seconds = 300;
   uint64_t seed = 0;
 };
