@@ -37,6 +37,10 @@ namespace {
 using Kind = OutputShape::Kind;
 
 constexpr size_t longest_grammar = size_t{256} << 10;
+// XGrammar recurses through a pattern's operators without a bound, and takes memory by the square of the rules.
+constexpr ptrdiff_t most_pattern_operators = 1000;
+constexpr size_t longest_pattern = size_t{32} << 10;
+constexpr size_t most_rules = 8000;
 constexpr double burst_seconds = 3;
 constexpr double seconds_per_call = 0.002;
 constexpr int longest_spacing = 32;  // Without a bound, a model that wants to stop writes spaces for ever.
@@ -92,12 +96,32 @@ std::string argument_rules(const Value& schema) {
   }
 }
 
+void check_pattern(std::string_view pattern) {
+  const auto is_operator = [](char byte) { return std::string_view("(?*+{^$").find(byte) != std::string_view::npos; };
+  if (std::ranges::count_if(pattern, is_operator) > most_pattern_operators)
+    fail("the pattern has more than {} groups, repeats and anchors", most_pattern_operators);
+  if (pattern.size() > longest_pattern) fail("the pattern has more than {} bytes", longest_pattern);
+}
+
+xgrammar::Grammar from_gbnf(std::string_view text) {
+  xgrammar::Grammar grammar = xgrammar::Grammar::FromEBNF(std::string(without_byte_order_mark(text)));
+  // Printed, each rule or repeat is one line, and no escape hides an operator of the patterns that XGrammar also takes.
+  const std::string printed = grammar.ToString();
+  const std::vector<std::string_view> rules = split(trim(printed), '\n');
+  if (rules.size() > most_rules) fail("it has more than {} rules, groups and repeats", most_rules);
+  for (const std::string_view rule : rules) {
+    if (rule.find("Regex(") != rule.npos) check_pattern(rule);
+  }
+  return grammar;
+}
+
 xgrammar::Grammar from_shape(const OutputShape& shape) {
   if (shape.kind == Kind::json_object) return from_schema(R"({"type": "object", "additionalProperties": true})");
   if (shape.kind == Kind::json_schema) return from_any_schema(shape.text);
   if (shape.text.size() > longest_grammar) fail("it is longer than {} bytes", longest_grammar);
   if (!is_valid_utf8(shape.text) || shape.text.find('\0') != std::string::npos) fail("it is not UTF-8 text");
-  if (shape.kind == Kind::gbnf) return xgrammar::Grammar::FromEBNF(std::string(without_byte_order_mark(shape.text)));
+  if (shape.kind == Kind::gbnf) return from_gbnf(shape.text);
+  check_pattern(shape.text);
   // Unlike FromRegex, the macro builds an automaton, which stays fast however ambiguous the pattern is.
   return xgrammar::Grammar::FromEBNF(fmt::format(R"(root ::= Regex({}, flags=""))", to_json(shape.text)));
 }

@@ -266,6 +266,22 @@ TEST(Constraints, RefuseWhatIsMalformed) {
   }
 }
 
+TEST(Constraints, RefuseWhatWouldExhaustTheStackOrTheMemory) {
+  const auto nested = [](size_t depth) { return std::string(depth, '(') + "a" + std::string(depth, ')'); };
+  std::string options = "root ::=";
+  for (int count = 0; count < 50'000; ++count) options += " [a]?";
+  EXPECT_TRUE(allows({Kind::regex, nested(1000)}, "a"));
+  for (const OutputShape& shape : std::vector<OutputShape>{{Kind::regex, nested(1001)},
+                                                           {Kind::regex, nested(60'000)},
+                                                           {Kind::regex, std::string(40'000, '.')},
+                                                           {Kind::regex, "a" + std::string(100'000, '?')},
+                                                           {Kind::gbnf, "root ::= Regex(\"" + nested(60'000) + "\")"},
+                                                           {Kind::gbnf, options}}) {
+    EXPECT_THAT([&] { compiler().compile(shape, {}); },
+                ::testing::ThrowsMessage<RequestError>(::testing::HasSubstr("more than")));
+  }
+}
+
 TEST(Constraints, AnswerMutatedGrammarsWithMasksOrAnError) {
   const std::vector<OutputShape> seeds = {
       person,

@@ -40,6 +40,7 @@ Value repeat(const Value& sequence, int64_t count, Budget& budget) {
     for (size_t round = 0; round < times; ++round) text += sequence.as_string();
     return text;
   }
+  if (!sequence.is_list()) fail("cannot repeat this {}", sequence.kind_name());
   const Value::List& source = sequence.as_list();
   budget.step(source.size() * times);
   Value::List items;
