@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <system_error>
 #include <vector>
 
@@ -52,6 +53,11 @@ void File::flush() {
 void File::fail_to(std::string_view action) const {
   const std::string cause = std::generic_category().message(errno);
   fail("cannot {} {}: {}", action, path_.string(), cause);
+}
+
+std::string expand_home(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
 }
 
 void replace_file(const std::filesystem::path& path, const std::function<void(File&)>& write) {

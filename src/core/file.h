@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <functional>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace pergola {
@@ -37,6 +38,9 @@ class File {
   std::filesystem::path path_;
   int descriptor_;
 };
+
+// No shell expands the ~/ in a configuration file, or after --option=.
+std::string expand_home(const std::string& path);
 
 // Readers see the old contents or the new, never a part.
 void replace_file(const std::filesystem::path& path, const std::function<void(File&)>& write);

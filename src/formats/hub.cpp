@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <optional>
 
+#include "core/file.h"
 #include "core/installation.h"
 #include "core/mapped_file.h"
 #include "core/strings.h"
@@ -248,8 +249,7 @@ std::string pull_model(const std::string& model, const HubOptions& options) {
 std::string resolve_model(const std::string& model, const HubOptions& options) {
   return using_cache([&]() -> std::string {
     if (model.empty()) return resolve_default(options);
-    // No shell expands the paths in a configuration file.
-    const std::string path = model.starts_with("~/") ? variable("HOME") + model.substr(1) : model;
+    const std::string path = expand_home(model);
     if (is_synthetic(model) || fs::exists(path)) return path;
     const std::optional<HubName> name = parse_hub_name(model);
     if (!name || name->repository.ends_with(".gguf")) {

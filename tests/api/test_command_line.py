@@ -121,15 +121,49 @@ def test_a_bad_model_or_a_taken_port_is_named(tiny, tmp_path):
 
 def test_a_config_file(tmp_path):
     file = tmp_path / "pergola.toml"
-    lines = ["version = 1", "Ctx_Size = 4096  # tokens", "port\u00a0=\u00a09", "jinja = true", "[Plan]", "kv = [6, 4]"]
+    lines = ["version = 1", "Ctx_Size = 4_096  # tokens", "port\u00a0=\u00a09", "jinja = true", "[Plan]", "kv = [6, 4]"]
     file.write_bytes(b"\xef\xbb\xbf" + "\r\n".join([*lines, "[serve]", 'kv = "f16"']).encode())
     assert plan("--config", file) == plan("-c", 4096, "--kv", "6,4")
     assert plan("-c", 2048, "--config", file) == plan("-c", 2048, "--kv", "6,4")
 
 
+def test_a_config_files_values_arrive_as_written(tmp_path):
+    (tmp_path / "keys.txt").write_text("filed")
+    (tmp_path / "pergola.toml").write_text(r'''
+        serve.alias = my model#2  # A comment.
+        api-key-file = "~/keys.txt"
+        reasoning-budget-message = """
+[\u00e9, \
+          \"b\"]"""  # Another.
+        api-key = [
+          "first",  # The first.
+          'c\d # e',
+        ]''')
+    with Server(
+        TINY, "--config", tmp_path / "pergola.toml", key="filed", environment={"HOME": str(tmp_path)}
+    ) as server:
+        assert server.get("/props").json["model_alias"] == "my model#2"
+        assert '[é, "b"]' in server.chat("Hello", reasoning_budget=1).choices[0].message.reasoning_content
+        assert server.get("/props", {"Authorization": r"Bearer c\d # e"}).status == 200
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("ctx-sise = 1", "ctx-sise"), ('kv = "9"', "kv"), ("[sreve]\nport = 1", "sreve"), ("version = 2", "version 1")],
+    [
+        ("ctx-sise = 1", "ctx-sise"),
+        ('kv = "9"', "kv"),
+        ("[sreve]\nport = 1", "sreve"),
+        ("version = 2", "version 1"),
+        ("\napi-key", "line 2: lines are `name = value`"),
+        ("api-key =", "missing"),
+        ("api-key = “secret”", "word processor"),
+        ('api-key = "secret\nport = 1', 'line 1: the closing "'),
+        ('api-key = "a" "b"', "more after the value"),
+        ('api-key = ["a"\nport = 1', "array of line 1"),
+        ('api-key = ["a", "b"]\nAPI_KEY = ["c", "d"]', "line 2: API_KEY: this is set twice"),
+        ('model = "C:\\models"', "backslash"),
+        ('config = "other.toml"', "--config"),
+    ],
 )
 def test_a_bad_config_file(tmp_path, text, words):
     (tmp_path / "pergola.toml").write_text(text)

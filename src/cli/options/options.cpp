@@ -17,8 +17,10 @@ namespace pergola {
 namespace {
 
 // Splits "128K" into its number and its unit in lower case. The number is NaN where there is none.
-std::pair<double, std::string> parse_quantity(std::string_view text) {
-  text = trim(text);
+std::pair<double, std::string> parse_quantity(std::string_view written) {
+  std::string ungrouped(written);
+  std::erase(ungrouped, '_');  // TOML's 32_768.
+  std::string_view text = trim(ungrouped);
   if (text.starts_with('+')) text.remove_prefix(1);
   double number = NAN;
   const char* end = std::from_chars(text.begin(), text.end(), number).ptr;

@@ -3,9 +3,10 @@
 #include <CLI/CLI.hpp>
 #include <list>
 #include <set>
-#include <sstream>
 
 #include "cli/command.h"
+#include "cli/options/config_file.h"
+#include "core/file.h"
 #include "core/strings.h"
 
 namespace pergola {
@@ -21,8 +22,9 @@ struct Declared {
 };
 
 void apply(const Option& option, const std::string& value, std::string_view place) {
+  const std::set<std::string_view> path_names = {"FILE", "FOLDER", "MODEL", "OUTPUT"};
   try {
-    option.set(value);
+    option.set(path_names.contains(option.value_name) ? expand_home(value) : value);
   } catch (const Error& error) {
     fail("{}: {}", place, error.what());
   }
@@ -47,19 +49,28 @@ void apply_item(const Option& option, const std::vector<std::string>& values, co
   for (const std::string& value : values) apply(option, value, place);
 }
 
+std::vector<ConfigItem> read_config_file(const std::string& path) {
+  const std::string text = read_text_file(expand_home(path));
+  try {
+    return parse_config(text);
+  } catch (const Error& error) {
+    fail("{}: {}", path, error.what());
+  }
+}
+
 // Keys at the top serve every command that has them; those under [COMMAND] serve that one. Options that the command
 // line gives are left to it.
 void apply_file(const std::string& path, const Declared& chosen, const std::list<Declared>& all,
                 const std::set<const Option*>& given) {
-  // Lines copied from a web page come with no-break spaces.
-  std::istringstream text(CLI::detail::find_and_replace(read_text_file(path), "\u00A0", " "));
-  for (const CLI::ConfigItem& item : CLI::ConfigTOML().from_config(text)) {
-    if (item.name == "++" || item.name == "--") continue;  // CLI11's marks for a section's start and end.
-    const std::string section = plain_name(fmt::to_string(fmt::join(item.parents, ".")));
-    const std::string key = plain_name(item.name);
-    const std::string place = fmt::format("{}: {}", path, item.fullname());
+  std::set<std::pair<std::string, std::string>> seen;
+  for (const ConfigItem& item : read_config_file(path)) {
+    const std::string section = plain_name(item.section);
+    const std::string key = plain_name(item.key);
+    const std::string place = fmt::format("{}: line {}: {}", path, item.line, item.key);
+    if (!seen.emplace(section, key).second) fail("{}: this is set twice; several values go in one array", place);
+    if (key == "config") fail("{}: one file cannot read another; give --config for each", place);
     if (key == "version" && section.empty()) {
-      if (item.inputs == std::vector{std::to_string(config_version)}) continue;
+      if (item.values == std::vector{std::to_string(config_version)}) continue;
       fail("{}: this release reads version {}", place, config_version);
     }
     const auto in_section = [&](const Declared& declared) {
@@ -68,10 +79,10 @@ void apply_file(const std::string& path, const Declared& chosen, const std::list
     if (std::ranges::none_of(all, in_section)) fail("{}: [{}] is not a command", path, section);
     if (std::ranges::none_of(all,
                              [&](const auto& other) { return in_section(other) && find_key(other.options, key); })) {
-      fail("{}: no such option; lines are `name = value`, with the names of --help", place);
+      fail("{}: no such option; --help lists the names", place);
     }
     const Option* option = find_key(chosen.options, key);
-    if (option != nullptr && in_section(chosen) && !given.contains(option)) apply_item(*option, item.inputs, place);
+    if (option != nullptr && in_section(chosen) && !given.contains(option)) apply_item(*option, item.values, place);
   }
 }
 
