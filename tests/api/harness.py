@@ -167,6 +167,10 @@ class Server:
     def metric(self, name):
         return float(re.search(rf"^\w+:{name} (\S+)$", self.get("/metrics").text, re.MULTILINE)[1])
 
+    def memory(self, name):
+        """The bytes that the kernel gives under this name, such as VmHWM."""
+        return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
+
     def tokens(self, text):
         return self.call("/tokenize", content=text)["tokens"]
 

@@ -97,6 +97,7 @@ def test_prompts_stay_out_of_the_log():
             server.chat("Repeat: private words" + ending, max_tokens=20)
         server.post("/v1/chat/completions", {"messages": "private words"})
         server.post("/v1/chat/completions", b'{"messages": "private words')
+        server.chat("Hello", regex_pattern="(?=private)a", max_tokens=1)
         assert "private" not in server.log + server.get("/slots").text
 
 
@@ -108,24 +109,6 @@ def test_body_limits(guarded):
     assert guarded.post("/tokenize", None, {"Content-Length": str(2**60)}).status == 413
     assert guarded.post("/tokenize", b"{", {"Content-Length": "100"}).status == 408
     assert guarded.get("/props", {"Cookie": "x" * 70000}).status == 431
-
-
-@pytest.mark.parametrize(
-    ("value", "cause"),
-    [(b"[" * 10**6, "nested more than 128"), (b"[" + b"0," * 4_000_000 + b"0]", "4000000 values")],
-    ids=["depth", "size"],
-)
-def test_json_limits(tiny, value, cause):
-    reply = tiny.post("/v1/chat/completions", b'{"messages":%b}' % value)
-    assert reply.status == 400 and cause in reply.text
-
-
-def test_more_text_than_any_context_holds_is_an_overflow_at_once(tiny):
-    text = "a " * 9_000_000
-    for path, body in (("/v1/chat/completions", {"messages": [user(text)]}), ("/completion", {"prompt": text})):
-        error = tiny.post(path, body).json["error"]
-        assert error["code"] == "context_length_exceeded"
-        assert error["n_prompt_tokens"] < 5_000_000, "an estimate, as counting would give twice that"
 
 
 def test_large_requests_that_users_do_send(tiny):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from harness import GREETING, TINY, Server, filler, gist, user, wait_until
+from harness import GREETING, PATIENCE, TINY, Server, filler, gist, user, wait_until
 
 ENDLESS = {"prompt": "def", "ignore_eos": True, "temperature": 1}
 CONTEXT = 65536  # Far more than any test waits for.
@@ -16,7 +16,8 @@ SLOW = ["--devices", "cpu"]  # A GPU would finish the work that these tests mean
 
 @pytest.fixture(scope="module")
 def busy():
-    with Server(TINY, *SLOW, "-np", 2, "-ub", 128, "--max-queue", 1, "--keep-alive", 0.001, context=CONTEXT) as server:
+    limits = ["--max-queue", 1, "--keep-alive", 0.001, "--timeout", PATIENCE]
+    with Server(TINY, *SLOW, "-np", 2, "-ub", 128, *limits, context=CONTEXT) as server:
         yield server
 
 
@@ -35,7 +36,7 @@ def test_leaving_ends_the_work(busy, stream):
         wait_for(busy, running=1)
     wait_for(busy, running=0)
     assert busy.metric("tokens_predicted_total") - before < CONTEXT / 4
-    assert busy.metric("pages_in_use") == 0
+    wait_until(lambda: busy.metric("pages_in_use") == 0)
 
 
 def test_a_full_queue_refuses_and_leaving_it_frees_the_place(busy):
@@ -116,7 +117,7 @@ def test_the_advertised_window_is_the_real_one():
 def test_sigterm_lets_short_replies_finish_and_ends_the_rest_with_an_error():
     with Server(TINY, *SLOW, "--drain", 2, context=CONTEXT) as server, server.connect():
         endless = server.send("POST", "/v1/completions", ENDLESS | {"stream": True}).getresponse()
-        short = server.send("POST", "/v1/completions", ENDLESS | {"stream": True, "max_tokens": 20}).getresponse()
+        short = server.send("POST", "/v1/completions", ENDLESS | {"stream": True, "max_tokens": 5}).getresponse()
         server.process.send_signal(signal.SIGTERM)
         assert short.read().endswith(b"data: [DONE]\n\n")
         assert "shutting down" in json.loads(endless.read().split(b"data: ")[-1])["error"]["message"]

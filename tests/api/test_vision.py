@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -117,9 +116,6 @@ def test_large_pictures_shrink_to_the_limit():
 
 
 def test_bad_pictures_are_refused_in_little_memory():
-    def peak_kilobytes(server):
-        return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
-
     cases = [
         (data_url(square("red")[:200]), "damaged"),
         (data_url(png(100_000, 100_000, [b""])), "100000 by 100000 pixels"),
@@ -130,13 +126,13 @@ def test_bad_pictures_are_refused_in_little_memory():
         ("file:///a.png", "fetches no addresses or files"),
     ]
     with Server(TINY) as server:
-        before = peak_kilobytes(server)
+        before = server.memory("VmHWM")
         for address, reason in cases:
             reply = server.post("/v1/chat/completions", {"messages": [user([picture_part(address)])], "stream": True})
             assert reply.status == 400 and reason in reply.text and "messages[0].content[0]" in reply.text
         many = [picture_part(data_url(png(8000, 8000, [b""])))] * 5000
         assert "context_length_exceeded" in server.post("/v1/chat/completions", {"messages": [user(many)]}).text
-        assert peak_kilobytes(server) - before < 50_000
+        assert server.memory("VmHWM") - before < 50_000 * 1024
         assert server.answer("Hello") == GREETING
 
 

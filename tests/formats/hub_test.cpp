@@ -61,8 +61,8 @@ class Hub : public ::testing::Test {
     const size_t page = path.ends_with("true") ? 0 : std::stoul(path.substr(path.rfind('=') + 1));
     const auto& [name, text] = *std::next(files.begin(), static_cast<int>(page));
     const std::string large = text == weights_ ? R"(, "lfs": {"oid": ")" + hash_of(text, false) + "\"}" : "";
-    const std::string next =
-        "Link: <" + hub_.url() + base + "?cursor=" + std::to_string(page + 1) + ">; rel=\"next\"\r\n";
+    const std::string next = "Link: <" + (pages_elsewhere_ ? storage_ : hub_).url() + base +
+                             "?cursor=" + std::to_string(page + 1) + ">; rel=\"next\"\r\n";
     return MockServer::answer(200,
                               R"([{"type": "file", "path": ")" + name + R"(", "oid": ")" + hash_of(text, true) +
                                   R"(", "size": )" + std::to_string(text.size() + overstated_bytes_) + large + "}]",
@@ -93,6 +93,7 @@ class Hub : public ::testing::Test {
   std::atomic<size_t> overstated_bytes_ = 0;
   std::atomic<int> damaged_answers_ = 0;
   std::atomic<bool> ignores_ranges_ = false;
+  std::atomic<bool> pages_elsewhere_ = false;
   std::string notices_;
   ScratchFolder cache_;
   MockServer storage_{[this](const std::string& request) { return answer_as_storage(request); }};
@@ -122,6 +123,12 @@ TEST_F(Hub, FillsTheStandardCacheOnce) {
   EXPECT_EQ(hub_.take_log(), "");
   branches_["a/model@main"]["chat_template.jinja"] = "new";
   EXPECT_EQ(read_file(fs::path(pull_model("a/model", options_)) / "chat_template.jinja"), "new");
+  EXPECT_EQ(storage_.take_log(), "");
+}
+
+TEST_F(Hub, FollowsNoPageToAnotherServer) {
+  pages_elsewhere_ = true;
+  EXPECT_THAT(refusal_to_resolve("a/model"), HasSubstr("incomplete"));
   EXPECT_EQ(storage_.take_log(), "");
 }
 

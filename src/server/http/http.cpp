@@ -200,7 +200,7 @@ class SocketExchange final : public Exchange {
 
   std::string read_body() override {
     const size_t limit = commons_.limits.body_bytes;
-    const auto too_large = [&] { return Refusal(413, fmt::format("the request's body is over {} MiB", limit >> 20)); };
+    const auto too_large = [&] { return Refusal(413, fmt::format("the request's body is over {} bytes", limit)); };
     if (parser_.content_length().value_or(0) > limit) throw too_large();
     if (const auto encoding = request_.header("content-encoding"); !encoding.empty() && encoding != "identity") {
       throw Refusal(415, "compressed requests are not supported: leave out Content-Encoding");
