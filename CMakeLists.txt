@@ -5,6 +5,7 @@ option(PERGOLA_CUDA "Build the CUDA back end" OFF)
 option(PERGOLA_TESTS "Build the tests" ON)
 
 include(cmake/layers.cmake)
+include(cmake/sanitizers.cmake)
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)

@@ -20,23 +20,20 @@ double relative_error(const std::vector<float>& actual, const std::vector<float>
   return std::sqrt(error / energy);
 }
 
-// Reads what the engine would, down to the last byte of each tensor.
-void use(const std::string& location, bool with_text) {
-  const auto model = open_checkpoint(location);
-  visit_trunk_tensors(model->config(), [&](const TensorSpec& spec) {
+}  // namespace
+
+void read_every_tensor(const Checkpoint& model) {
+  visit_trunk_tensors(model.config(), [&](const TensorSpec& spec) {
     if (!is_matrix(spec.role)) {
-      ASSERT_EQ(model->vector(spec.name()).size(), spec.outputs * spec.inputs);
+      ASSERT_EQ(model.vector(spec.name()).size(), spec.outputs * spec.inputs);
       return;
     }
-    const Matrix matrix = model->matrix(spec.name());
+    const Matrix matrix = model.matrix(spec.name());
     ASSERT_EQ(matrix.bytes.size(), matrix.byte_count());
     std::byte last{};
     read_bytes(matrix, matrix.byte_count() - 1, std::span(&last, 1));
   });
-  if (with_text) model->read_text_assets();
 }
-
-}  // namespace
 
 void expect_same_weights(const Checkpoint& actual, const Checkpoint& expected, double tolerance) {
   const DeltaConfig& delta = actual.config().delta;
@@ -89,7 +86,11 @@ void expect_same_text(const TextAssets& actual, const TextAssets& expected) {
 }
 
 void mutate(const fs::path& path, size_t region, const std::string& location, int trial_count, bool with_text) {
-  if (const char* factor = std::getenv("PERGOLA_MUTATION_FACTOR")) trial_count *= std::atoi(factor);
+  const auto use = [&] {
+    const auto model = open_checkpoint(location);
+    read_every_tensor(*model);
+    if (with_text) model->read_text_assets();
+  };
   const std::string original = read_file(path).substr(0, region);
   const bool is_json = path.extension() != ".gguf";
   int refusal_count = 0;
@@ -111,7 +112,7 @@ void mutate(const fs::path& path, size_t region, const std::string& location, in
     }
     File(path, O_WRONLY).write(damaged);
     SCOPED_TRACE(trial);
-    if (refusal([&] { use(location, with_text); }) != "no error") ++refusal_count;
+    if (refusal(use) != "no error") ++refusal_count;
   }
   File(path, O_WRONLY).write(original);
   EXPECT_GT(refusal_count, trial_count / 20) << path;

@@ -19,7 +19,8 @@ using ::testing::HasSubstr;
 inline std::string read_file(const std::filesystem::path& path) { return std::string(MappedFile(path).text()); }
 
 inline void write_file(const std::filesystem::path& path, std::string_view text) {
-  File(path, O_WRONLY | O_CREAT | O_TRUNC).write(text);
+  std::filesystem::remove(path);  // ext4 waits for the disk when a file is emptied and written again.
+  File(path, O_WRONLY | O_CREAT).write(text);
 }
 
 // The message of the Error that `action` throws.
@@ -36,6 +37,9 @@ inline std::string refusal_to_open(const std::string& location) {
   return refusal([&] { open_checkpoint(location)->read_text_assets(); });
 }
 
+// Reads what the engine would, down to the last byte of each tensor.
+void read_every_tensor(const Checkpoint& model);
+
 // Every tensor of `actual` is within `tolerance` of the same in `expected`, relative to its RMS.
 void expect_same_weights(const Checkpoint& actual, const Checkpoint& expected, double tolerance = 1e-6);
 void expect_same_text(const TextAssets& actual, const TextAssets& expected);
@@ -44,7 +48,6 @@ void expect_same_text(const TextAssets& actual, const TextAssets& expected);
 std::vector<double> sizes_of(const ModelConfig& config);
 
 // Damages a few of a file's first `region` bytes, over and over. Anything but success or an Error fails the test.
-// PERGOLA_MUTATION_FACTOR multiplies the number of trials.
 void mutate(const std::filesystem::path& path, size_t region, const std::string& location, int trial_count,
             bool with_text);
 
