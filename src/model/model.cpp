@@ -31,11 +31,22 @@ Model::Model(ModelFiles files, std::span<const Placement> placements, const Pool
   for (const Placement& placement : placements) {
     stages_.push_back(std::make_unique<Stage>(files_, placement, pools, token_count));
   }
+  if (placements.front().layers.shard) {
+    team_ = std::make_unique<ShardTeam>(config(), stages_, placements, pools);
+    const int final_norm = 2 * static_cast<int>(config().layers.size());
+    hops_.push_back({&last(), {final_norm, final_norm + 1}});
+  } else {
+    find_hops(placements);
+  }
+  if (files_.tower) tower_ = std::make_unique<Tower>(last().backend(), *files_.tower, files_.picture_tokens);
+}
+
+void Model::find_hops(std::span<const Placement> placements) {
   for (int block = 0; block <= 2 * std::ssize(config().layers); ++block) {
     // The last stage has what no other has: the final norm.
     const auto owner = std::ranges::find_if(placements.begin(), placements.end() - 1, [&](const Placement& placement) {
       return block % 2 == 0 ? placement.layers.has_mixer(block / 2)
-                            : placement.layers.has_feed_forward(block / 2, pools);
+                            : placement.layers.has_feed_forward(block / 2, pools_);
     });
     const Stage* stage = stages_[owner - placements.begin()].get();
     if (hops_.empty() || hops_.back().stage != stage) {
@@ -44,7 +55,6 @@ Model::Model(ModelFiles files, std::span<const Placement> placements, const Pool
     }
     ++hops_.back().blocks.end;
   }
-  if (files_.tower) tower_ = std::make_unique<Tower>(last().backend(), *files_.tower, files_.picture_tokens);
 }
 
 bool Model::is_recurrent() const { return std::ranges::count(config().layers, Mixer::delta) > 0; }
@@ -63,25 +73,30 @@ void Model::run_trunk(const Step& step, std::span<const RowInput> inputs) {
     return;
   }
   if (step.kind == StepKind::settle) {
-    for (const Hop& hop : hops_) {
-      if (!hop.is_stages_first) continue;
-      hop.stage->backend().begin(step);
-      hop.stage->run(Program::settle_cache | Program::settle_states);
+    for (const auto& stage : stages_) {
+      stage->backend().begin(step);
+      stage->run(Program::settle_cache | Program::settle_states);
     }
     return;
   }
   const bool fills_draft_cache = pools_.mtp && step.kind == StepKind::prefill;
   // Only the first hop is given the embeddings, which the MTP layer needs.
-  const bool fills_at_once = fills_draft_cache && hops_.size() == 1;
+  const bool fills_at_once = fills_draft_cache && stages_.size() == 1;
   const int first_parts = settles_cache(step) ? Program::settle_cache : 0;
   const int last_parts = (step.outputs.empty() ? 0 : Program::score) | (fills_at_once ? Program::fill_draft_cache : 0);
   const Step inner{.kind = step.kind, .runs = step.runs, .rows = step.rows};
 
+  if (team_) {
+    embedding_.fill(inputs, team_->residual(step));
+    team_->run(inner, first_parts);
+  }
   const Stage* previous = nullptr;
   for (const Hop& hop : hops_) {
     const bool is_last = &hop == &hops_.back();
     const std::span<float> rows = hop.stage->backend().begin(is_last ? step : inner);
-    if (previous == nullptr) {
+    if (team_) {
+      std::ranges::copy(team_->residual(step), rows.begin());
+    } else if (previous == nullptr) {
       embedding_.fill(inputs, rows);
     } else {
       std::ranges::copy(previous->backend().emitted(), rows.begin());

@@ -8,6 +8,7 @@
 #include "model/model_files.h"
 #include "model/pools.h"
 #include "model/record.h"
+#include "model/shards/team.h"
 #include "model/stage.h"
 #include "model/tower.h"
 
@@ -20,7 +21,8 @@ namespace pergola {
 // i - 1 (zeros before the first), so that, like the trunk's, it depends on no later token and can be shared by prefix.
 class Model {
  public:
-  // A stage for offloaded experts comes first; the others are in the order of their layers.
+  // A stage for offloaded experts comes first; the others are in the order of their layers. Of shards, the
+  // one with the head comes last.
   Model(ModelFiles files, std::span<const Placement> placements, const PoolShape& pools, int token_count);
 
   const ModelConfig& config() const { return files_.trunk->config(); }
@@ -54,12 +56,14 @@ class Model {
   };
 
   const Stage& last() const { return *stages_.back(); }
+  void find_hops(std::span<const Placement> placements);
   void run_on_last(const Step& step, std::span<const RowInput> inputs, int parts);
 
   ModelFiles files_;
   PoolShape pools_;
   Embedding embedding_;
   std::vector<std::unique_ptr<Stage>> stages_;
+  std::unique_ptr<ShardTeam> team_;  // If there is one, it runs all blocks but the final norm.
   std::vector<Hop> hops_;
   std::unique_ptr<Tower> tower_;
 };

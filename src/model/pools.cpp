@@ -7,26 +7,32 @@
 namespace pergola {
 namespace {
 
-int count_mixers(const ModelConfig& config, LayerRange layers, Mixer kind) {
-  if (layers.experts_only) return 0;
+int count_mixers(const ModelConfig& config, const LayerRange& layers, Mixer kind) {
+  if (!layers.has_heads_of(kind)) return 0;
   return static_cast<int>(std::ranges::count(std::span(config.layers).subspan(layers.first, layers.count), kind));
 }
 
 }  // namespace
 
-StageLayout::StageLayout(const ModelConfig& config, LayerRange layers, const PoolShape& pools)
-    : has_head(!layers.experts_only && layers.first + layers.count == std::ssize(config.layers)),
+StageLayout::StageLayout(const ModelConfig& model, const LayerRange& layers, const PoolShape& pools)
+    : config(layers.shard ? shard_config(model, *layers.shard) : model),
+      has_head(layers.shard ? layers.shard->has_head
+                            : !layers.experts_only && layers.first + layers.count == std::ssize(config.layers)),
       has_draft(has_head && pools.mtp),
       attention_layers(count_mixers(config, layers, Mixer::attention)),
       delta_layers(count_mixers(config, layers, Mixer::delta)),
       layer_page_bytes(kv_page_bytes(config.attention, pools.kv_format)),
+      draft_page_bytes(has_draft ? kv_page_bytes(model.attention, pools.kv_format) : 0),
       layer_state_bytes(delta_state_bytes * config.delta.value_head_count),
       layer_log_bytes(delta_log_bytes * config.delta.value_head_count),
       cell_bytes(has_head ? sizeof(float) * config.hidden_size : 0) {}
 
 WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& layout, const PoolShape& pools,
                                int token_count, size_t tower_bytes) {
-  return {.config = config,
+  // The MTP layer is never cut, and has no DeltaNet.
+  ModelConfig widest = layout.has_draft ? config : layout.config;
+  widest.delta = layout.config.delta;
+  return {.config = widest,
           .token_count = token_count,
           .prefill_rows = pools.prefill_rows,
           .slot_count = pools.slot_count,
@@ -36,7 +42,7 @@ WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& lay
           .tower_bytes = layout.has_head ? tower_bytes : 0};
 }
 
-WeightCost layer_cost(const ModelCost& cost, LayerRange layers, const PoolShape& pools) {
+WeightCost layer_cost(const ModelCost& cost, const LayerRange& layers, const PoolShape& pools) {
   WeightCost sum;
   for (int layer = 0; layer < std::ssize(cost.mixers); ++layer) {
     if (layers.has_mixer(layer)) sum += cost.mixers[layer];
@@ -45,11 +51,11 @@ WeightCost layer_cost(const ModelCost& cost, LayerRange layers, const PoolShape&
   return sum;
 }
 
-StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, LayerRange layers,
+StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, const LayerRange& layers,
                        const PoolShape& pools) {
   const StageLayout layout(config, layers, pools);
   const auto array = [](size_t bytes, int count) { return round_up(bytes * count, allocation_alignment); };
-  const size_t draft_cache = layout.has_draft ? layout.layer_page_bytes * pools.page_count : 0;
+  const size_t draft_cache = layout.draft_page_bytes * pools.page_count;
   return {.weights = layer_cost(cost, layers, pools).bytes + (layout.has_head ? cost.head.bytes : 0),
           .drafts = layout.has_draft ? cost.draft.bytes + draft_cache : 0,
           .cache = array(layout.page_bytes(), pools.page_count) - draft_cache,

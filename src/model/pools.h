@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "backend/backend.h"
 #include "model/weights.h"
@@ -35,7 +36,9 @@ struct LayerRange {
   // Stages may meet in the middle of a layer, which counts for the one that has its mixer.
   bool starts_early = false;
   bool ends_early = false;
+  std::optional<Shard> shard;  // In tensor parallelism, where every stage has a part of all layers.
 
+  constexpr bool has_heads_of(Mixer mixer) const { return !experts_only && (!shard || shard->has_heads_of(mixer)); }
   constexpr bool has_mixer(int layer) const { return !experts_only && layer >= first && layer < first + count; }
   constexpr bool has_feed_forward(int layer, const PoolShape& pools) const {
     return layer >= first - (starts_early ? 1 : 0) && layer < first + count - (ends_early ? 1 : 0) &&
@@ -45,18 +48,20 @@ struct LayerRange {
 
 // The sizes of one stage's records. The MTP layer's keys and values come last in a page.
 struct StageLayout {
-  StageLayout(const ModelConfig& config, LayerRange layers, const PoolShape& pools);
+  StageLayout(const ModelConfig& model, const LayerRange& layers, const PoolShape& pools);
 
+  ModelConfig config;  // Of the stage's part of the trunk.
   bool has_head;
   bool has_draft;
   int attention_layers;  // Of the trunk.
   int delta_layers;
   size_t layer_page_bytes;
+  size_t draft_page_bytes;
   size_t layer_state_bytes;
   size_t layer_log_bytes;
   size_t cell_bytes;
 
-  size_t page_bytes() const { return layer_page_bytes * (attention_layers + (has_draft ? 1 : 0)); }
+  size_t page_bytes() const { return layer_page_bytes * attention_layers + draft_page_bytes; }
   size_t state_bytes() const { return layer_state_bytes * delta_layers; }
   size_t log_bytes() const { return layer_log_bytes * delta_layers; }
 };
@@ -76,11 +81,11 @@ struct StageBytes {
 WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& layout, const PoolShape& pools,
                                int token_count, size_t tower_bytes);
 
-// Of the stage's layers, without the head. `cost` must have been measured for the stage's kind of device.
-WeightCost layer_cost(const ModelCost& cost, LayerRange layers, const PoolShape& pools);
+// Of the stage's layers, without the head. `cost` must have been measured for the stage's kind of device and shard.
+WeightCost layer_cost(const ModelCost& cost, const LayerRange& layers, const PoolShape& pools);
 
-// `cost` must have been measured for `kind`.
-StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, LayerRange layers,
+// `cost` must have been measured for `kind` and the layers' shard.
+StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, const LayerRange& layers,
                        const PoolShape& pools);
 
 }  // namespace pergola

@@ -10,7 +10,7 @@ Stage::Stage(const ModelFiles& files, const Placement& placement, const PoolShap
       weights_(*backend_),
       layout_(files.trunk->config(), placement.layers, pools),
       first_layer_(placement.layers.first),
-      is_interrupted_(first_layer_ < pools.offloaded_layers) {
+      is_interrupted_(first_layer_ < pools.offloaded_layers || placement.layers.shard) {
   backend_->reserve(placement.reserved_bytes, workspace_shape(files.trunk->config(), layout_, pools, token_count,
                                                               measure_tower(files, placement.backend.kind)));
   pages_ = allocate(layout_.page_bytes(), pools.page_count);
@@ -34,9 +34,10 @@ Stage::Stage(const ModelFiles& files, const Placement& placement, const PoolShap
   };
   feed_forwards_.resize(files.trunk->config().layers.size());
   for (int layer = 0; layer < std::ssize(feed_forwards_); ++layer) {
-    if (placement.layers.has_mixer(layer)) attach(mixers_.emplace_back(load_mixer(weights_, files, layer)));
+    if (placement.layers.has_mixer(layer))
+      attach(mixers_.emplace_back(load_mixer(weights_, files, layer, placement.layers.shard)));
     if (placement.layers.has_feed_forward(layer, pools))
-      feed_forwards_[layer] = load_feed_forward(weights_, files, layer);
+      feed_forwards_[layer] = load_feed_forward(weights_, files, layer, placement.layers.shard);
   }
   if (layout_.has_head) head_ = load_head(weights_, files);
   if (layout_.has_draft) {
@@ -51,7 +52,7 @@ Strided Stage::allocate(size_t record_bytes, int count) {
 }
 
 void Stage::run(int parts, BlockRange blocks) const {
-  // Between offloaded experts the programs are many and short, and not worth recording.
+  // Between offloaded experts or reductions the programs are many and short, and not worth recording.
   const int program = (parts + (blocks.first << 8)) * (is_interrupted_ && blocks.end - blocks.first == 1 ? -1 : 1);
   const auto ops = [&] { queue(parts, blocks); };
   backend_->run(program, std::cref(ops));
@@ -62,7 +63,7 @@ void Stage::queue(int parts, BlockRange blocks) const {
     backend_->settle(std::ranges::find(mixers_, Mixer::attention, &MixerBlock::kind)->attention,
                      layout_.attention_layers);
   }
-  if ((parts & Program::settle_states) != 0) {
+  if ((parts & Program::settle_states) != 0 && layout_.delta_layers > 0) {
     for (const MixerBlock& block : mixers_) {
       if (block.kind == Mixer::delta) backend_->settle(block.delta);
     }

@@ -66,7 +66,7 @@ class Stage {
   StageLayout layout_;
   Strided pages_, states_, cells_;
   int first_layer_;
-  bool is_interrupted_;                          // By offloaded experts.
+  bool is_interrupted_;                          // By offloaded experts, or by reductions.
   std::vector<MixerBlock> mixers_;               // From the first layer on.
   std::vector<FeedForwardBlock> feed_forwards_;  // By layer of the whole model.
   Head head_;

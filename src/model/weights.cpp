@@ -10,6 +10,7 @@
 #include "backend/footprint.h"
 #include "backend/tower_device.h"
 #include "model/low_bit_store.h"
+#include "model/shards/shard_view.h"
 
 namespace pergola {
 namespace {
@@ -17,14 +18,14 @@ namespace {
 // The tensors under one prefix.
 class Reader {
  public:
-  Reader(WeightStore& store, const Checkpoint& checkpoint, std::string prefix)
-      : store_(store), checkpoint_(checkpoint), prefix_(std::move(prefix)) {}
+  Reader(WeightStore& store, ShardView& tensors, std::string prefix)
+      : store_(store), tensors_(tensors), prefix_(std::move(prefix)) {}
 
-  Reader under(const std::string& name) const { return {store_, checkpoint_, prefix_ + name + "."}; }
+  Reader under(const std::string& name) const { return {store_, tensors_, prefix_ + name + "."}; }
   WeightStore& store() const { return store_; }
-  bool contains(const std::string& name) const { return checkpoint_.contains(prefix_ + name); }
-  Matrix matrix(const std::string& name) const { return checkpoint_.matrix(prefix_ + name); }
-  const float* vector(const std::string& name) const { return store_.add(checkpoint_.vector(prefix_ + name)); }
+  bool contains(const std::string& name) const { return tensors_.contains(prefix_ + name); }
+  Matrix matrix(const std::string& name) const { return tensors_.matrix(prefix_ + name); }
+  const float* vector(const std::string& name) const { return store_.add(tensors_.vector(prefix_ + name)); }
 
   const Projection* projection(std::initializer_list<const char*> names) const {
     std::vector<Matrix> matrices;
@@ -34,7 +35,7 @@ class Reader {
 
  private:
   WeightStore& store_;
-  const Checkpoint& checkpoint_;
+  ShardView& tensors_;
   std::string prefix_;
 };
 
@@ -93,8 +94,8 @@ FeedForwardBlock read_feed_forward(const Reader& layer, const ModelConfig& confi
   return block;
 }
 
-Reader trunk_layer(WeightStore& store, const ModelFiles& files, int layer) {
-  return {store, *files.trunk, "layers." + std::to_string(layer) + "."};
+Reader trunk_layer(WeightStore& store, ShardView& tensors, int layer) {
+  return {store, tensors, "layers." + std::to_string(layer) + "."};
 }
 
 class WeightCounter final : public WeightStore {
@@ -153,17 +154,22 @@ const float* DeviceWeights::add(std::span<const float> values) {
   return reinterpret_cast<const float*>(memory);
 }
 
-MixerBlock load_mixer(WeightStore& store, const ModelFiles& files, int layer) {
-  const ModelConfig& config = files.trunk->config();
-  return read_mixer(trunk_layer(store, files, layer), config, config.layers[layer]);
+MixerBlock load_mixer(WeightStore& store, const ModelFiles& files, int layer, const std::optional<Shard>& shard) {
+  const Mixer kind = files.trunk->config().layers[layer];
+  if (shard && !shard->has_heads_of(kind)) return {.kind = kind};
+  ShardView tensors(*files.trunk, shard, store.reads_bytes());
+  return read_mixer(trunk_layer(store, tensors, layer), tensors.config(), kind);
 }
 
-FeedForwardBlock load_feed_forward(WeightStore& store, const ModelFiles& files, int layer) {
-  return read_feed_forward(trunk_layer(store, files, layer), files.trunk->config());
+FeedForwardBlock load_feed_forward(WeightStore& store, const ModelFiles& files, int layer,
+                                   const std::optional<Shard>& shard) {
+  ShardView tensors(*files.trunk, shard, store.reads_bytes());
+  return read_feed_forward(trunk_layer(store, tensors, layer), tensors.config());
 }
 
 Head load_head(WeightStore& store, const ModelFiles& files) {
-  const Reader reader(store, *files.trunk, "");
+  ShardView tensors(*files.trunk);
+  const Reader reader(store, tensors, "");
   return {.norm = reader.vector("norm"), .projection = reader.projection({"lm_head"})};
 }
 
@@ -172,7 +178,8 @@ DraftHead load_draft_head(WeightStore& store, const ModelFiles& files) {
   LowBitStore low_bit_store(store);
   const Matrix typical =
       files.trunk->matrix(config.experts.count > 0 ? "layers.0.mlp.experts.0.up_proj" : "layers.0.mlp.up_proj");
-  const Reader reader(has_many_bits(typical) ? store : low_bit_store, *files.draft, "mtp.");
+  ShardView tensors(*files.draft);
+  const Reader reader(has_many_bits(typical) ? store : low_bit_store, tensors, "mtp.");
   return {.embedding_norm = reader.vector("pre_fc_norm_embedding"),
           .state_norm = reader.vector("pre_fc_norm_hidden"),
           .join = reader.projection({"fc"}),
@@ -192,14 +199,14 @@ size_t measure_tower(const ModelFiles& files, DeviceKind kind) {
   return files.tower ? tower_bytes(kind, *files.tower, files.picture_tokens) : 0;
 }
 
-ModelCost measure_weights(const ModelFiles& files, DeviceKind kind) {
+ModelCost measure_weights(const ModelFiles& files, DeviceKind kind, const std::optional<Shard>& shard) {
   const ModelConfig& config = files.trunk->config();
   WeightCounter counter(kind, config.experts.chosen);
   ModelCost cost = {.tower_bytes = measure_tower(files, kind)};
   for (int index = 0; index < std::ssize(config.layers); ++index) {
-    load_mixer(counter, files, index);
+    load_mixer(counter, files, index, shard);
     cost.mixers.push_back(counter.take());
-    load_feed_forward(counter, files, index);
+    load_feed_forward(counter, files, index, shard);
     cost.feed_forwards.push_back(counter.take());
   }
   load_head(counter, files);

@@ -2,11 +2,13 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "backend/device.h"
 #include "model/model_files.h"
+#include "model/shards/shard.h"
 
 namespace pergola {
 
@@ -67,8 +69,10 @@ struct DraftHead {
   const float* norm = nullptr;
 };
 
-MixerBlock load_mixer(WeightStore& store, const ModelFiles& files, int layer);
-FeedForwardBlock load_feed_forward(WeightStore& store, const ModelFiles& files, int layer);
+// A shard that has none of the mixer's heads gets a block without weights.
+MixerBlock load_mixer(WeightStore& store, const ModelFiles& files, int layer, const std::optional<Shard>& shard);
+FeedForwardBlock load_feed_forward(WeightStore& store, const ModelFiles& files, int layer,
+                                   const std::optional<Shard>& shard);
 Head load_head(WeightStore& store, const ModelFiles& files);
 DraftHead load_draft_head(WeightStore& store, const ModelFiles& files);
 
@@ -89,7 +93,7 @@ struct ModelCost {
 
 // For WorkspaceShape::tower_bytes.
 size_t measure_tower(const ModelFiles& files, DeviceKind kind);
-ModelCost measure_weights(const ModelFiles& files, DeviceKind kind);
+ModelCost measure_weights(const ModelFiles& files, DeviceKind kind, const std::optional<Shard>& shard = std::nullopt);
 
 // The angle per position of each rotated pair, and the gain on its sine and cosine.
 std::vector<float> rotary_frequencies(const RotaryConfig& config);

@@ -50,6 +50,10 @@ class ModelTest : public BackendTest {
     expect_close(stem + "-steps", expected, probe.by_steps(tokens, 1), probe.width(), bound);
   }
 
+  static ProbeOptions sharded(const std::vector<double>& shares) {
+    return {.devices = std::vector(shares.size(), kind()), .tensor_shares = shares};
+  }
+
   // Random weights give flat logits, whose divergence would hide much, so the logits themselves are compared. They also
   // put routers at near-ties, where a row rightly takes other experts, so a mixture is judged by its median row.
   static void check_against_cpu(const std::string& location) {
@@ -113,6 +117,55 @@ TEST_P(ModelTest, SplitOverDevices) {
 TEST_P(ModelTest, ExpertsOnTheCpu) {
   check_fixture("moe-exl3-4.0-mul1", quantized_bound, {.devices = {kind()}, .offloaded_layers = 2});
   check_fixture("gguf/moe-IQ4_XS.gguf", quantized_bound, {.devices = {kind(), kind()}, .offloaded_layers = 4});
+}
+
+TEST_P(ModelTest, ShardsOfDenseModels) {
+  check_fixture("dense-bf16", unquantized_bound, sharded({1, 1}));
+  check_fixture("dense-exl3-4.0-mul1", quantized_bound, sharded({3, 2}));
+  check_fixture("gguf/dense-Q4_K_M.gguf", quantized_bound, sharded({1, 1}));
+}
+
+// The first, and then the last, has no heads of either kind.
+TEST_P(ModelTest, ShardsOnMoreDevicesThanHeads) {
+  check_fixture("dense-exl3-3.5-half", quantized_bound, sharded({2, 3, 3}));
+  check_fixture("gguf/dense-every-type.gguf", quantized_bound, sharded({3, 1}));
+}
+
+TEST_P(ModelTest, ShardsOfMixtures) {
+  check_fixture("moe-bf16", unquantized_bound, sharded({1, 1}));
+  check_fixture("moe-exl3-4.0-mul1", quantized_bound, {.devices = {DeviceKind::cpu, kind()}, .tensor_shares = {2, 3}});
+}
+
+TEST_P(ModelTest, ShardsFeedAWholeDraftHead) {
+  for (const std::string name : {"dense-bf16", "moe-bf16"}) {
+    SKIP_UNLESS_PRESENT(fixture(name));
+    Probe probe(fixture(name), sharded({1, 1}));
+    expect_close(name, expected_floats(name, "mtp_logits"), probe.by_draft_head(passage_tokens()), probe.width(),
+                 unquantized_bound);
+  }
+}
+
+// The GGUF fixtures' blocks of 256 hold both key heads and an expert's whole width, which those of 32 do not.
+TEST_P(ModelTest, ShardsOfTiledHeadsAgreeWithOneDevice) {
+  const std::vector<Token> tokens = arbitrary_tokens(60, 2000);
+  for (const std::string location : {"synthetic:tiny:q8_0", "synthetic:tiny-moe:q4_0"}) {
+    Probe whole(location, {.devices = {kind()}});
+    Probe probe(location, sharded({1, 1}));
+    EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
+    expect_close(location, whole.by_steps(tokens, 1), probe.by_steps(tokens, 1), probe.width(), quantized_bound);
+  }
+}
+
+TEST_P(ModelTest, ShardedTreesGiveTheBitsOfSingleSteps) {
+  const std::vector<Token> tokens = arbitrary_tokens(280, 2000);
+  for (const auto& [location, shares] :
+       {std::pair<std::string, std::vector<double>>("synthetic:tiny:exl3-4.0", {2, 3, 3}),
+        {"synthetic:tiny-moe:q4_0", {2, 3}}}) {
+    ProbeOptions options = sharded(shares);
+    options.kv_format = {6, 4};
+    Probe probe(location, options);
+    EXPECT_TRUE(probe.by_steps(tokens, 1) == probe.by_steps(tokens, 8)) << location;
+  }
 }
 
 // Rounding the head must cost about what 4 bits cost the trunk, and save memory.

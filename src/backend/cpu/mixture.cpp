@@ -89,7 +89,7 @@ void Mixture::mix_batch(const PackedExperts& experts, int row_count, Rows inputs
   multiplier_.multiply(products_);
 
   for_each_row(pool_, row_count * row_visits, config_.width, [&](size_t place) {
-    const int width = static_cast<int>(place) < starts_[config_.count] ? config_.width : config_.shared_width;
+    const int width = experts.gates[static_cast<int>(place) < starts_[config_.count] ? 0 : config_.count].outputs;
     activate_row(gates_[place], ups_[place], round_up(width, row_multiple), gates_[place]);
   });
 

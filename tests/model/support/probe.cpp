@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "model/shards/divider.h"
+
 namespace pergola::testing {
 namespace {
 
@@ -14,12 +16,18 @@ std::vector<Placement> place(const ModelFiles& files, const ProbeOptions& option
   const auto boundary = [&](size_t index) {
     return static_cast<int>(config.layers.size() * index / options.devices.size());
   };
-  const auto add = [&](DeviceKind kind, LayerRange layers) {
+  const auto add = [&](DeviceKind kind, const LayerRange& layers) {
     placements.push_back(
         {.backend = {.kind = kind, .eight_bit_prefill = options.eight_bit_prefill},
          .layers = layers,
-         .reserved_bytes = stage_bytes(config, measure_weights(files, kind), kind, layers, pools).total()});
+         .reserved_bytes =
+             stage_bytes(config, measure_weights(files, kind, layers.shard), kind, layers, pools).total()});
   };
+  if (!options.tensor_shares.empty()) {
+    for (const Shard& shard : ShardDivider(*files.trunk).divide(options.tensor_shares))
+      add(options.devices[placements.size()], {.count = static_cast<int>(config.layers.size()), .shard = shard});
+    return placements;
+  }
   if (pools.offloaded_layers > 0) add(DeviceKind::cpu, {0, pools.offloaded_layers, true});
   for (size_t index = 0; index < options.devices.size(); ++index) {
     add(options.devices[index], {.first = boundary(index),

@@ -14,7 +14,8 @@ struct ProbeOptions {
   int context = 512;
   bool eight_bit_prefill = true;
   std::string draft_location;
-  int offloaded_layers = 0;  // Their experts go to a CPU back end.
+  int offloaded_layers = 0;           // Their experts go to a CPU back end.
+  std::vector<double> tensor_shares;  // If given, each device has its share of every layer instead.
 };
 
 // A model with one sequence, run in each of the ways in which it can be. Results are [token][vocabulary] logits.
