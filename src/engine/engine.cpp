@@ -27,8 +27,10 @@ std::unique_ptr<CacheFiles> open_cache_files(const ModelFiles& files, const Plan
   std::string key =
       fmt::format("{} {} {} {}", files.trunk->fingerprint(), files.trunk->config().attention.rotary.yarn_factor,
                   plan.mtp ? files.draft->fingerprint() : "", to_string(plan.kv_format));
-  for (const StagePlan& stage : plan.stages)
+  for (const StagePlan& stage : plan.stages) {
     if (!stage.experts_only) key += fmt::format(" {}:{}", static_cast<int>(stage.device.kind), stage.layer_count);
+    if (stage.shard) key += fmt::format(":{}:{}", stage.shard->kv_heads.count, stage.shard->key_heads.count);
+  }
   return std::make_unique<CacheFiles>(options.cache_directory, key, options.disk_cache_bytes);
 }
 

@@ -24,6 +24,8 @@ struct DeviceChoice {
 
 enum class Speculation : uint8_t { automatic, off, mtp, lookup };
 
+enum class SplitMode : uint8_t { none, layer, tensor };
+
 inline constexpr int max_slots = 32;
 
 // Zero or empty leaves a choice to the planner.
@@ -31,13 +33,13 @@ struct EngineOptions {
   // All of these are used, in this order; but a CPU beside GPUs only for what they cannot hold, unless it has a share.
   // With none, the planner chooses among the devices that are here.
   std::vector<DeviceChoice> devices;
-  std::vector<double> layer_shares;      // -ts: one for each GPU, or for each of `devices`.
-  std::optional<int> gpu_layers;         // -ngl: the layers before the last so many run on the CPU.
-  std::optional<int> cpu_expert_layers;  // -ncmoe: the first so many layers have their experts on the CPU.
-  bool single_gpu = false;               // -sm none.
-  int context = 0;                       // -c: the longest request, and the pool that all requests share.
-  int slot_count = 0;                    // -np: requests that run at once.
-  int prefill_rows = 0;                  // -ub.
+  std::vector<double> layer_shares;         // -ts: one for each GPU, or for each of `devices`.
+  std::optional<int> gpu_layers;            // -ngl: the layers before the last so many run on the CPU.
+  std::optional<int> cpu_expert_layers;     // -ncmoe: the first so many layers have their experts on the CPU.
+  SplitMode split_mode = SplitMode::layer;  // -sm.
+  int context = 0;                          // -c: the longest request, and the pool that all requests share.
+  int slot_count = 0;                       // -np: requests that run at once.
+  int prefill_rows = 0;                     // -ub.
   std::optional<KvFormat> kv_format;
   Speculation speculation = Speculation::automatic;
 

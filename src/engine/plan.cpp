@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <functional>
 
 namespace pergola {
@@ -34,6 +35,13 @@ std::string describe(const Plan& plan) {
     return fmt::format("{}{}-{}", stage.experts_only ? "experts " : "",
                        stage.first_layer - (stage.starts_early ? 1 : 0), stage.first_layer + stage.layer_count - 1);
   });
+  const auto shard_row = [&](std::string_view label, ShardPart part) {
+    const auto count = [part](const StagePlan& stage) { return (stage.shard.value_or(Shard()).*part).count; };
+    if (std::ranges::any_of(plan.stages, count)) row(label, count);
+  };
+  shard_row("KV heads", &Shard::kv_heads);
+  shard_row("Delta keys", &Shard::key_heads);
+  shard_row("Width", &Shard::width);
   bytes_row("Weights", &StagePlan::weight_bytes);
   bytes_row("Drafts", &StagePlan::draft_bytes);
   bytes_row("KV cache", &StagePlan::cache_bytes);

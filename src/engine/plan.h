@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,7 +41,9 @@ struct StagePlan {
   bool starts_early = false;
   bool ends_early = false;
 
-  LayerRange layers() const { return {first_layer, layer_count, experts_only, starts_early, ends_early}; }
+  std::optional<Shard> shard;  // With -sm tensor: its part of every layer.
+
+  LayerRange layers() const { return {first_layer, layer_count, experts_only, starts_early, ends_early, shard}; }
 
   size_t reserved_bytes() const { return weight_bytes + draft_bytes + cache_bytes + state_bytes + scratch_bytes; }
   size_t total_bytes() const { return reserved_bytes() + device.overhead_bytes; }

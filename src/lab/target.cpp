@@ -34,7 +34,7 @@ Json engine_fields(const server::ModelCard& card, const BackendOptions& backend)
     gpu_layers += stage.device.kind == DeviceKind::cuda ? stage.layer_count : 0;
   }
   return {{"model_size", weight_bytes},
-          {"n_gpu_layers", gpu_layers},
+          {"n_gpu_layers", std::min(gpu_layers, static_cast<int>(card.config.layers.size()))},
           {"type_k", cache_type(card.plan.kv_format.key_bits)},
           {"type_v", cache_type(card.plan.kv_format.value_bits)},
           {"eight_bit_prefill", gpu_layers > 0 && backend.eight_bit_prefill},
@@ -137,6 +137,8 @@ std::optional<double> Target::step_limit_seconds(int depth, int streams, bool dr
   const Plan& plan = card_->plan;
   // Nor do offloaded experts' bytes say what share of a step is theirs.
   if (plan.stages.front().experts_only) return std::nullopt;
+  // Shards work at once, and wait for each other.
+  if (plan.stages.front().shard) return std::nullopt;
   double seconds = 0;
   for (size_t index = 0; index < plan.stages.size(); ++index) {
     const StagePlan& stage = plan.stages[index];

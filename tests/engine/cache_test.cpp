@@ -231,6 +231,29 @@ TEST_P(CacheTest, RandomTrafficMatchesUncachedRunsAndLeaksNothing) {
   }
 }
 
+TEST_P(CacheTest, ShardsResumeFromDevicesAndFromFilesOfTheSameCut) {
+  const ScratchFolder scratch;
+  EngineOptions options = sharded_options(kind());
+  options.kv_format = {8, 8};
+  options.cache_directory = scratch.path() / "cache";
+  const std::string opening = turn("user", secret(141421, 6) + "What is the secret code?");
+  const auto resumes = [&](TestEngine& engine) {
+    const Reply reply = ask(engine, opening + answer_start);
+    EXPECT_EQ(engine.text(reply), "141421");
+    return reply.timings.cached_tokens == count(engine, opening);
+  };
+  const auto resumes_after_start = [&] {
+    TestEngine engine(options);
+    const bool resumed = resumes(engine);
+    EXPECT_TRUE(resumes(engine));
+    return resumed;
+  };
+  EXPECT_FALSE(resumes_after_start());
+  EXPECT_TRUE(resumes_after_start());
+  options.layer_shares = {3, 1};
+  EXPECT_FALSE(resumes_after_start());
+}
+
 TEST_P(CacheTest, FilesOutliveARestartAndTornOnesAreMisses) {
   const ScratchFolder scratch;
   EngineOptions options = small_options(kind());

@@ -48,6 +48,12 @@ TEST_P(PictureTest, KeysTheCacheOnPicturesAndEncodesEachOnce) {
   EXPECT_EQ(engine.settled_status().encoded_pictures, 2);
 }
 
+TEST_P(PictureTest, ShardsSeePictures) {
+  TestEngine engine(sharded_options(kind()), tiny_model(), true);
+  EXPECT_EQ(engine.text(engine.run(ask_color(engine, red))), "red");
+  EXPECT_EQ(engine.text(engine.run(ask_color(engine, blue))), "blue");
+}
+
 TEST_P(PictureTest, OthersRunWhileAPictureIsUnderWayAndACancelledOneIsDropped) {
   TestEngine engine(small_options(kind()), tiny_model(), true);
   std::promise<void> started;

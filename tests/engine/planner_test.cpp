@@ -25,7 +25,7 @@ Plan plan_for(const std::string& model, const std::string& devices, EngineOption
   for (const StagePlan& stage : plan.stages) {
     EXPECT_LE(stage.total_bytes(), stage.device.memory_bytes);
     EXPECT_EQ(stage.first_layer, layers);
-    layers += stage.experts_only ? 0 : stage.layer_count;
+    layers += stage.experts_only || (stage.shard && !stage.shard->has_head) ? 0 : stage.layer_count;
   }
   EXPECT_EQ(layers, files.trunk->config().layers.size());
   EXPECT_GT(plan.page_count * page_tokens, plan.context);
@@ -106,6 +106,44 @@ TEST(Planner, ObeysSharesAndGpuLayers) {
   EXPECT_EQ(plan_for("9b:q4_k_m", "cpu,cpu").stages.size(), 2U);
   EXPECT_THAT([] { plan_for("9b:q4_k_m", "rtx3060", {.layer_shares = {1, 1}}); },
               ThrowsMessage<Error>(HasSubstr("-ts")));
+}
+
+Shard shard_of(const Plan& plan, size_t stage) { return plan.stages.at(stage).shard.value_or(Shard()); }
+
+TEST(Planner, CutsTensorsOnlyWhenAsked) {
+  EXPECT_FALSE(plan_for("27b:q4_k_m", "rtx3060,rtx3060").stages.at(0).shard);
+  const EngineOptions options{.split_mode = SplitMode::tensor, .context = 8192};
+  const Plan plan = plan_for("27b:q4_k_m", "rtx4090,rtx3090", options);
+  EXPECT_EQ(plan.stages.at(1).device.name, "rtx4090");
+  EXPECT_GT(shard_of(plan, 1).width.count, shard_of(plan, 0).width.count);
+  EXPECT_THAT(describe(plan),
+              AllOf(HasSubstr("KV heads"), HasSubstr("128 times a step"), HasSubstr("Split by layers")));
+  EXPECT_THAT(describe(plan_for("9b:q4_k_m", "rtx3060", options)), HasSubstr("-sm tensor has no effect"));
+}
+
+TEST(Planner, ShardsFollowSharesOrElseMemory) {
+  const Plan shared =
+      plan_for("9b:exl3-4.0", "rtx3090,rtx3060,rtx3060", {.layer_shares = {3, 0, 1}, .split_mode = SplitMode::tensor});
+  ASSERT_EQ(shared.stages.size(), 2U);
+  EXPECT_EQ(shard_of(shared, 0), (Shard{{0, 3}, {0, 12}, {0, 9216}, {}, false}));
+  EXPECT_EQ(shard_of(shared, 1), (Shard{{3, 1}, {12, 4}, {9216, 3072}, {}, true}));
+  // The faster card is too small for its share by speed.
+  const Plan tight = plan_for("27b:q4_k_m", "rtx3080,rtx4060ti", {.split_mode = SplitMode::tensor, .context = 32768});
+  EXPECT_EQ(tight.stages.at(1).device.name, "rtx3080");
+  EXPECT_LT(shard_of(tight, 1).width.count, shard_of(tight, 0).width.count);
+}
+
+TEST(Planner, RefusesWhatTensorParallelismCannotDo) {
+  const auto refusal = [](const std::string& model, const std::string& devices, EngineOptions options,
+                          const char* words) {
+    options.split_mode = SplitMode::tensor;
+    EXPECT_THAT([&] { plan_for(model, devices, options); }, ThrowsMessage<Error>(HasSubstr(words)));
+  };
+  refusal("35b-a3b:q4_k_m", "rtx3090,rtx3090,rtx3090", {}, "experts.0.down_proj");
+  refusal("tiny-moe:q8_0", "cpu,cpu", {.cpu_expert_layers = 2}, "-ncmoe");
+  refusal("9b:q4_k_m", "rtx3060,rtx3060", {.gpu_layers = 20}, "-ngl");
+  refusal("9b:q4_k_m", "rtx3060,rtx3060", {.layer_shares = {1, 1, 1}}, "-ts");
+  refusal("27b:q4_k_m", "rtx3060,rtx3060", {.context = 262144}, "would fit");
 }
 
 TEST(Planner, SaysWhatWouldFit) {

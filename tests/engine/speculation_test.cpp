@@ -139,11 +139,20 @@ TEST_P(SpeculationTest, NorInAMixtureOfExperts) {
   check_same_output(offloaded, shared_path("fixtures/gguf/moe-IQ4_XS.gguf"), 300, 8, {Speculation::automatic});
 }
 
+TEST_P(SpeculationTest, NorWithTensorParallelism) {
+  EngineOptions options = sharded_options(kind());
+  options.kv_format = {6, 4};
+  check_same_output(options, tiny_model(), 400, 8, {Speculation::automatic});
+  SKIP_UNLESS_PRESENT(shared_path("fixtures/moe-exl3-4.0-mul1"));
+  check_same_output(options, shared_path("fixtures/moe-exl3-4.0-mul1"), 500, 6, {Speculation::automatic});
+}
+
 // A fault in the MTP layer's inputs or cache would only lower acceptance.
 TEST_P(SpeculationTest, MtpDraftsAreAcceptedColdAndFromTheCache) {
-  for (const int stage_count : {1, 2}) {
-    EngineOptions options = small_options(kind(), Speculation::mtp);
-    options.devices.resize(stage_count, {.kind = kind()});
+  EngineOptions by_layers = small_options(kind(), Speculation::mtp);
+  by_layers.devices.push_back({.kind = kind()});
+  for (const EngineOptions& options :
+       {small_options(kind(), Speculation::mtp), by_layers, sharded_options(kind(), Speculation::mtp)}) {
     TestEngine engine(options);
     Request request = engine.request(question("Repeat: " + python_source(1, 5)));
     request.fixed_drafts = {.mtp_depth = 3};

@@ -61,13 +61,13 @@ void declare_placement(Options& options, EngineOptions& engine) {
   options.group("Placement; the planner chooses what is left out");
   options.add("--devices,--device,-dev", "LIST", "cuda:0,cuda:1,cpu, each with an optional cap: cuda:0=8G",
               [&engine](const std::string& text) { engine.devices = parse_any_devices(text); });
-  options.add("--tensor-split,-ts", "A,B", "Each device's share of the layers", shares_into(engine.layer_shares));
-  options.add("--split-mode,-sm", "none|layer", "none keeps to one GPU", [&engine](const std::string& text) {
-    const size_t mode = parse_choice(text, {"none", "layer", "row", "tensor"});
-    engine.single_gpu = mode == 0;
-    if (mode > 1)
-      spdlog::warn("--split-mode {} is not implemented; a model that needs several GPUs is split by layer", text);
-  });
+  options.add("--tensor-split,-ts", "A,B", "Each device's share of the layers, or of every layer",
+              shares_into(engine.layer_shares));
+  options.add("--split-mode,-sm", "none|layer|tensor", "none keeps to one GPU; tensor cuts every layer",
+              [&engine](const std::string& text) {
+                constexpr std::array modes{SplitMode::none, SplitMode::layer, SplitMode::tensor, SplitMode::tensor};
+                engine.split_mode = modes[parse_choice(text, {"none", "layer", "row", "tensor"})];
+              });
   options.add("--n-gpu-layers,-ngl,--gpu-layers", "N|all|auto", "Layers on GPUs; the rest run on the CPU",
               [&engine](const std::string& text) {
                 const std::string word = lower_case(text);

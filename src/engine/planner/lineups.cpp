@@ -17,12 +17,17 @@ Lineup free_lineup(std::vector<DeviceProfile> devices) {
   return {std::move(devices), std::move(counts)};
 }
 
-// Leaves out the devices whose share is less than a layer.
-Lineup shared_lineup(const std::vector<DeviceProfile>& devices, const std::vector<double>& shares, int layer_count) {
+double sum_of_shares(const std::vector<DeviceProfile>& devices, const std::vector<double>& shares) {
   if (shares.size() != devices.size()) fail("-ts gives {} shares for {} devices", shares.size(), devices.size());
   const double sum = std::accumulate(shares.begin(), shares.end(), 0.0);
   if (!(sum > 0 && std::isfinite(sum)) || std::ranges::min(shares) < 0)
     fail("-ts needs shares of 0 or more, and one above 0");
+  return sum;
+}
+
+// Leaves out the devices whose share is less than a layer.
+Lineup shared_lineup(const std::vector<DeviceProfile>& devices, const std::vector<double>& shares, int layer_count) {
+  const double sum = sum_of_shares(devices, shares);
   Lineup lineup;
   double running_sum = 0;
   int placed = 0;
@@ -56,6 +61,19 @@ std::vector<Lineup> gpu_lineups(std::vector<DeviceProfile> gpus, bool single) {
   return lineups;
 }
 
+// Leaves out the devices whose share is 0.
+Lineup tensor_lineup(const std::vector<DeviceProfile>& devices, const std::vector<double>& shares) {
+  if (shares.empty()) return {.devices = devices, .splits_tensors = true};
+  const double sum = sum_of_shares(devices, shares);
+  Lineup lineup = {.splits_tensors = true};
+  for (size_t index = 0; index < devices.size(); ++index) {
+    if (shares[index] == 0) continue;
+    lineup.devices.push_back(devices[index]);
+    lineup.tensor_shares.push_back(shares[index] / sum);
+  }
+  return lineup;
+}
+
 }  // namespace
 
 std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, const EngineOptions& options,
@@ -69,8 +87,24 @@ std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, 
   std::vector<DeviceProfile> gpus;
   std::ranges::copy_if(devices, std::back_inserter(gpus), is_gpu);
 
-  if (has_shares && !options.devices.empty() && options.layer_shares.size() == devices.size() && cpu_layers == 0 &&
-      expert_layers == 0) {
+  const bool shares_all = has_shares && !options.devices.empty() && options.layer_shares.size() == devices.size();
+  const bool single_gpu = options.split_mode == SplitMode::none;
+  // Cards that are only planned for stand for a machine, in which the planner has its usual choice.
+  const bool is_named = !options.devices.empty() && std::ranges::all_of(devices, &DeviceProfile::present);
+
+  if (options.split_mode == SplitMode::tensor) {
+    const Lineup lineup = tensor_lineup(shares_all || gpus.empty() ? devices
+                                        : has_shares || is_named   ? gpus
+                                                                   : gpu_lineups(gpus, false).back().devices,
+                                        options.layer_shares);
+    if (lineup.devices.size() > 1) {
+      if (cpu_layers > 0 || expert_layers > 0)
+        fail("-sm tensor cuts every layer, so {} cannot go with it",
+             cpu_layers > 0 ? "an -ngl below all layers" : "-ncmoe");
+      return {lineup};
+    }
+  }
+  if (shares_all && cpu_layers == 0 && expert_layers == 0) {
     return {shared_lineup(devices, options.layer_shares, layer_count)};
   }
   if (gpus.empty()) {
@@ -83,18 +117,16 @@ std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, 
   if (cpu_layers > 0 && expert_layers > 0)
     fail("-ngl {} and -ncmoe both put layers on the CPU: give one of them", *options.gpu_layers);
 
-  // Cards that are only planned for stand for a machine, in which the planner has its usual choice.
-  const bool is_named = !options.devices.empty() && std::ranges::all_of(devices, &DeviceProfile::present);
   std::vector<Lineup> lineups = has_shares
                                     ? std::vector{shared_lineup(gpus, options.layer_shares, layer_count - cpu_layers)}
-                                : is_named && !options.single_gpu ? std::vector{free_lineup(gpus)}
-                                                                  : gpu_lineups(gpus, options.single_gpu);
+                                : is_named && !single_gpu ? std::vector{free_lineup(gpus)}
+                                                          : gpu_lineups(gpus, single_gpu);
   if (cpu_layers > 0 || expert_layers > 0) {
     for (Lineup& lineup : lineups) lineup = after_cpu(*cpu, cpu_layers + expert_layers, lineup, expert_layers > 0);
     return lineups;
   }
   if (cpu == devices.end()) return lineups;
-  const Lineup widest = options.single_gpu ? lineups.front() : lineups.back();
+  const Lineup widest = single_gpu ? lineups.front() : lineups.back();
   // Experts are most of a mixture's bytes, and the least read.
   if (has_experts && !options.cpu_expert_layers) lineups.push_back(after_cpu(*cpu, 0, widest, true));
   if (!options.gpu_layers && !has_shares) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "core/error.h"
 #include "engine/plan.h"
 #include "engine/planner/lineups.h"
+#include "engine/planner/sharder.h"
 #include "engine/planner/splitter.h"
 
 namespace pergola {
@@ -74,6 +76,7 @@ class Planner {
              .prefill_rows = options.prefill_rows > 0 ? options.prefill_rows : 256,
              .kv_format = options.kv_format.value_or(default_kv_format),
              .mtp = wants_mtp && files.draft};
+    if (lineups_.front().splits_tensors) sharder_.emplace(*files.trunk, splitter_, lineups_.front());
   }
 
   Plan plan() {
@@ -100,7 +103,11 @@ class Planner {
 
  private:
   int max_context() const { return splitter_.config().max_context; }
-  bool fits(const Lineup& lineup, const PoolShape& pools) { return !splitter_.split(lineup, pools).empty(); }
+  bool fits(const Lineup& lineup, const PoolShape& pools) { return !split(lineup, pools).empty(); }
+
+  std::vector<StagePlan> split(const Lineup& lineup, const PoolShape& pools) {
+    return sharder_ && lineup.splits_tensors ? sharder_->split(pools) : splitter_.split(lineup, pools);
+  }
 
   int largest_context(const Lineup& lineup, const PoolShape& pools, int limit) {
     const auto context = [limit](int pages) { return std::min(pages * page_tokens, limit); };
@@ -208,7 +215,7 @@ class Planner {
   }
 
   Plan assemble(const Lineup& lineup, const PoolShape& pools) {
-    Plan plan{.stages = splitter_.split(lineup, pools),
+    Plan plan{.stages = split(lineup, pools),
               .context = pools.context,
               .page_count = pools.page_count,
               .slot_count = pools.slot_count,
@@ -227,11 +234,16 @@ class Planner {
       plan.prefill_flops_per_token += splitter_.prefill_flops(stage, planned);
       decode_seconds += splitter_.decode_seconds(stage, planned);
       // Stages work on successive chunks at once.
-      prefill_seconds = std::max(prefill_seconds, splitter_.prefill_flops(stage, planned) / stage.device.prefill_flops);
+      prefill_seconds =
+          std::max(prefill_seconds, splitter_.prefill_seconds(stage.device, splitter_.prefill_flops(stage, planned)));
+    }
+    if (sharder_ && lineup.splits_tensors) {
+      const ShardTimes times = sharder_->times(plan.stages, planned);
+      decode_seconds = times.decode();
+      prefill_seconds = times.prefill();
     }
     plan.decode_tokens_per_second = 1 / decode_seconds;
-    // Each expert gets few rows, on which tensor cores are less busy.
-    plan.prefill_tokens_per_second = (splitter_.config().experts.count > 0 ? 0.3 : 1) / prefill_seconds;
+    plan.prefill_tokens_per_second = 1 / prefill_seconds;
     plan.host_cache_bytes = options_.host_cache_bytes.value_or(std::min(host_bytes / 4, size_t{32} << 30));
     return plan;
   }
@@ -249,6 +261,18 @@ class Planner {
     } else if (lineup.devices.size() == 1 && lineups_.size() > 1 && !uses_cpu(lineups_[1])) {
       note(fmt::format("{} is the fastest GPU that holds the model alone; a split would only slow it.",
                        lineup.devices[0].name));
+    }
+    if (sharder_) {
+      plan.notes = sharder_->explain(plan.stages, pool_shape(plan));
+      const Lineup by_layers = {lineup.devices, std::vector<int>(lineup.devices.size())};
+      if (fits(by_layers, pool_shape(plan))) {
+        const Plan other = assemble(by_layers, pool_shape(plan));
+        note(
+            fmt::format("Split by layers, the estimate would be {:.0f} tokens/s decoding, and {:.0f} reading a prompt.",
+                        other.decode_tokens_per_second, other.prefill_tokens_per_second));
+      }
+    } else if (options_.split_mode == SplitMode::tensor) {
+      note("-sm tensor has no effect without a second device to share the layers.");
     }
     if (options_.context == 0 && plan.context < max_context()) {
       const int largest = largest_context(lineup, lean_, max_context());
@@ -280,6 +304,7 @@ class Planner {
   const EngineOptions& options_;
   Splitter splitter_;
   std::vector<Lineup> lineups_;
+  std::optional<Sharder> sharder_;  // If the one lineup splits tensors.
   PoolShape lean_;
 };
 

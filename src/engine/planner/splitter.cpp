@@ -17,34 +17,47 @@ constexpr double unevenness_cost = 0.1;
 
 }  // namespace
 
-const ModelCost& Splitter::cost(DeviceKind kind) {
-  std::optional<ModelCost>& cost = costs_[static_cast<size_t>(kind)];
-  if (!cost) cost = measure_weights(files_, kind);
-  return *cost;
+double streaming_seconds(const DeviceProfile& device, size_t bytes) {
+  return static_cast<double>(bytes) / (device.bytes_per_second * streaming_share);
 }
 
-StagePlan Splitter::stage(const DeviceProfile& device, LayerRange layers, const PoolShape& pools) {
-  const StageBytes bytes = stage_bytes(config_, cost(device.kind), device.kind, layers, pools);
-  return {device,       layers.first,  layers.count,        bytes.weights,       bytes.drafts,     bytes.cache,
-          bytes.states, bytes.scratch, layers.experts_only, layers.starts_early, layers.ends_early};
+const ModelCost& Splitter::cost(DeviceKind kind, const std::optional<Shard>& shard) {
+  for (const Measured& measured : costs_) {
+    if (measured.kind == kind && measured.shard == shard) return measured.cost;
+  }
+  return costs_.emplace_back(Measured{kind, shard, measure_weights(files_, kind, shard)}).cost;
+}
+
+StagePlan Splitter::stage(const DeviceProfile& device, const LayerRange& layers, const PoolShape& pools) {
+  const StageBytes bytes = stage_bytes(config_, cost(device.kind, layers.shard), device.kind, layers, pools);
+  return {device,       layers.first,  layers.count,        bytes.weights,       bytes.drafts,      bytes.cache,
+          bytes.states, bytes.scratch, layers.experts_only, layers.starts_early, layers.ends_early, layers.shard};
 }
 
 size_t Splitter::decode_bytes(const StagePlan& stage, const PoolShape& pools) {
-  const ModelCost& model = cost(stage.device.kind);
+  const ModelCost& model = cost(stage.device.kind, stage.shard);
   const StageLayout layout(config_, stage.layers(), pools);
   // The recurrent state is read and written.
   return layer_cost(model, stage.layers(), pools).read_bytes + (layout.has_head ? model.head.read_bytes : 0) +
          2 * layout.state_bytes();
 }
 
+double Splitter::layer_seconds() const {
+  return config_.experts.count > 0 ? mixture_layer_seconds : dense_layer_seconds;
+}
+
 double Splitter::decode_seconds(const StagePlan& stage, const PoolShape& pools) {
-  const double layer_seconds = config_.experts.count > 0 ? mixture_layer_seconds : dense_layer_seconds;
-  return static_cast<double>(decode_bytes(stage, pools)) / (stage.device.bytes_per_second * streaming_share) +
-         stage.layer_count * layer_seconds + stage_seconds * (stage.experts_only ? 2 * stage.layer_count : 1);
+  return streaming_seconds(stage.device, decode_bytes(stage, pools)) + stage.layer_count * layer_seconds() +
+         stage_seconds * (stage.experts_only ? 2 * stage.layer_count : 1);
 }
 
 double Splitter::prefill_flops(const StagePlan& stage, const PoolShape& pools) {
-  return 2 * layer_cost(cost(stage.device.kind), stage.layers(), pools).multiplications;
+  return 2 * layer_cost(cost(stage.device.kind, stage.shard), stage.layers(), pools).multiplications;
+}
+
+double Splitter::prefill_seconds(const DeviceProfile& device, double flops) const {
+  // Each expert gets few rows, on which tensor cores are less busy.
+  return flops / (device.prefill_flops * (config_.experts.count > 0 ? 0.3 : 1));
 }
 
 std::vector<StagePlan> Splitter::split(const Lineup& lineup, PoolShape pools) {

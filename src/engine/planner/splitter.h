@@ -1,6 +1,6 @@
 #pragma once
 
-#include <array>
+#include <deque>
 #include <optional>
 #include <span>
 #include <vector>
@@ -13,9 +13,13 @@ namespace pergola {
 // Devices in the order in which a token passes through them.
 struct Lineup {
   std::vector<DeviceProfile> devices;
-  std::vector<int> layer_counts;  // For each device; 0 where the planner may choose.
-  bool offloads_experts = false;  // The first device has its layers' experts, and the others all the rest.
+  std::vector<int> layer_counts;      // For each device; 0 where the planner may choose.
+  bool offloads_experts = false;      // The first device has its layers' experts, and the others all the rest.
+  bool splits_tensors = false;        // Every device has a part of each layer.
+  std::vector<double> tensor_shares;  // Empty where the planner may choose.
 };
+
+double streaming_seconds(const DeviceProfile& device, size_t bytes);
 
 // Divides a model's layers among devices, and predicts their speed.
 class Splitter {
@@ -27,21 +31,31 @@ class Splitter {
 
   // The fastest division in which every device has a layer and none is overfull; empty if there is none.
   std::vector<StagePlan> split(const Lineup& lineup, PoolShape pools);
-  StagePlan stage(const DeviceProfile& device, LayerRange layers, const PoolShape& pools);
+  StagePlan stage(const DeviceProfile& device, const LayerRange& layers, const PoolShape& pools);
 
   // For one token with a short context.
   size_t decode_bytes(const StagePlan& stage, const PoolShape& pools);
   double decode_seconds(const StagePlan& stage, const PoolShape& pools);
   double prefill_flops(const StagePlan& stage, const PoolShape& pools);
+  double prefill_seconds(const DeviceProfile& device, double flops) const;
+  // What a layer's short kernels add to a decode step.
+  double layer_seconds() const;
+
+  const ModelCost& cost(DeviceKind kind, const std::optional<Shard>& shard);
 
  private:
-  const ModelCost& cost(DeviceKind kind);
+  struct Measured {
+    DeviceKind kind;
+    std::optional<Shard> shard;
+    ModelCost cost;
+  };
+
   std::vector<StagePlan> split_layers(std::span<const DeviceProfile> devices, std::span<const int> layer_counts,
                                       const PoolShape& pools);
 
   const ModelFiles& files_;
   const ModelConfig& config_;
-  std::array<std::optional<ModelCost>, 2> costs_;  // By kind.
+  std::deque<Measured> costs_;
 };
 
 }  // namespace pergola

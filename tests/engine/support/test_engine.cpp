@@ -69,6 +69,14 @@ EngineOptions small_options(DeviceKind kind, Speculation speculation) {
           .backend = {.thread_count = 1}};
 }
 
+EngineOptions sharded_options(DeviceKind kind, Speculation speculation) {
+  EngineOptions options = small_options(kind, speculation);
+  options.devices.push_back({.kind = kind});
+  options.split_mode = SplitMode::tensor;
+  options.layer_shares = {1, 1};
+  return options;
+}
+
 TestEngine::TestEngine(const EngineOptions& options, const std::string& location, bool sees)
     : files_(open_files(location, sees)),
       assets_(files_.trunk->read_text_assets()),

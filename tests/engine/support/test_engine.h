@@ -33,6 +33,8 @@ struct Pending {
 std::string tiny_model();
 // A context of 2,048, with plain keys and values and one thread.
 EngineOptions small_options(DeviceKind kind, Speculation speculation = Speculation::automatic);
+// The same with -sm tensor, on two devices of the kind.
+EngineOptions sharded_options(DeviceKind kind, Speculation speculation = Speculation::automatic);
 
 // An engine with its tokenizer, for requests written as text.
 class TestEngine {
