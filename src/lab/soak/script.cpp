@@ -11,6 +11,9 @@ namespace pergola::lab {
 namespace {
 
 constexpr int system_texts = 4;
+// The server remembers hundreds of MiB of pictures and grammars, so ever new ones would look like a leak for hours.
+constexpr int pictures = 24;
+constexpr int schemas = 24;
 constexpr int max_reply_tokens = 48;
 constexpr std::array cities{"Paris", "Tokyo", "Toronto", "Lima", "Oslo", "Cairo"};
 
@@ -56,11 +59,13 @@ Json Script::question() {
       return "Repeat: " + source_filler(1, dice_.between(0, 1 << 30));
     case 2:
       return source_file() + "Write some Python.";
-    case 3:
-      return {{{"type", "image_url"}, {"image_url", {{"url", random_picture(dice_)}}}},
+    case 3: {
+      Dice painter(dice_.between(1, pictures), 0);
+      return {{{"type", "image_url"}, {"image_url", {{"url", random_picture(painter)}}}},
               {{"type", "text"}, {"text", "What color is the square?"}}};
+    }
     case 4: {
-      const Json properties{{"count", {{"type", "integer"}, {"maximum", dice_.between(1, 9999)}}}};
+      const Json properties{{"count", {{"type", "integer"}, {"maximum", dice_.between(1, schemas)}}}};
       request_["response_format"] = {{"type", "json_schema"}, {"json_schema", {{"schema", object_schema(properties)}}}};
       return "How many are there? Answer in JSON.";
     }
