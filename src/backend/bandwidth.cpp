@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 
+#include "core/huge_pages.h"
 #include "core/thread_pool.h"
 
 namespace pergola {
@@ -13,9 +14,10 @@ double measure_host_bandwidth(int thread_count) {
   constexpr size_t piece_words = size_t{1} << 19;
   constexpr size_t piece_count = 128;
   constexpr size_t line_words = 8;
-  constexpr size_t lanes = 4;  // One run of addresses leaves a core's prefetchers partly idle.
+  constexpr size_t lead_words = 512;  // The hardware's own prefetching leaves memory partly idle.
   ThreadPool pool(thread_count);
-  const auto words = std::make_unique_for_overwrite<uint64_t[]>(piece_words * piece_count);
+  const auto words = std::make_unique_for_overwrite<uint64_t[]>(piece_words * piece_count + lead_words);
+  prefer_huge_pages(reinterpret_cast<std::byte*>(words.get()), sizeof(uint64_t) * piece_words * piece_count);
   pool.for_each(piece_count, [&](size_t piece, int) { std::fill_n(&words[piece * piece_words], piece_words, piece); });
 
   double best = 0;
@@ -26,8 +28,9 @@ double measure_host_bandwidth(int thread_count) {
       const uint64_t* first = &words[piece * piece_words];
       uint64_t sum = 0;
       // Memory comes in whole lines, so a word of each is enough.
-      for (size_t word = 0; word < piece_words / lanes; word += line_words) {
-        for (size_t lane = 0; lane < lanes; ++lane) sum += first[lane * (piece_words / lanes) + word];
+      for (size_t word = 0; word < piece_words; word += line_words) {
+        __builtin_prefetch(first + word + lead_words, 0, 2);
+        sum += first[word];
       }
       total += sum;
     });

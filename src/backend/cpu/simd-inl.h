@@ -63,9 +63,8 @@ HWY_INLINE void prefetch(const std::byte* position) {
   for (int offset = 0; offset < Bytes; offset += cache_line_bytes) __builtin_prefetch(position + offset, 0, 2);
 }
 
-// How far ahead to prefetch in a loop that waits for memory, and in one that reads more slowly than memory delivers.
-inline constexpr int near_prefetch = 512;
-inline constexpr int far_prefetch = 4096;
+// How far ahead of a stream of reads to prefetch.
+inline constexpr int prefetch_lead = 4096;
 
 // For counts that are a multiple of `lanes`, as in all that follows.
 HWY_INLINE float sum_of_squares(const float* values, int count) {

@@ -82,7 +82,7 @@ struct HalfLines {
 
   HWY_INLINE void read(int line, int column, Floats (&entries)[tile_vectors]) const {
     const std::byte* source = bytes + line * line_bytes + 2 * column;
-    prefetch<2 * tile_vectors * lanes>(source + far_prefetch);
+    prefetch<2 * tile_vectors * lanes>(source + prefetch_lead);
     PERGOLA_UNROLL
     for (int vector = 0; vector < tile_vectors; ++vector) entries[vector] = load_halves(source + 2 * vector * lanes);
   }
@@ -110,7 +110,7 @@ struct CodeLines {
     const unsigned first_bit = line * bits;
     const unsigned last_bit = first_bit + bits - 1;
     const std::byte* source = bytes + last_bit / 32 * word_line_bytes + 4 * column;
-    prefetch<tile_vectors * lanes * 2>(bytes + first_bit * (block_tokens / 8) + column + far_prefetch);
+    prefetch<tile_vectors * lanes * 2>(bytes + first_bit * (block_tokens / 8) + column + prefetch_lead);
     const Words rise = hn::Set(words, 31 - last_bit % 32);
     Words codes[tile_vectors];
     PERGOLA_UNROLL

@@ -268,7 +268,7 @@ void stage(const PackedMatrix& matrix, int output, int first, int count, std::by
     for (int input = 0; input < count; input += Format::block.weights, weights += panel_block_bytes<Format>) {
       const Format block = {weights};
       for (int group = 0; group < groups; ++group, target += panel_block_bytes<Target>) {
-        prefetch<group_bytes>(weights + group * group_bytes + far_prefetch);
+        prefetch<group_bytes>(weights + group * group_bytes + prefetch_lead);
         // All loads come before the stores, which the compiler must assume to alias them.
         Words lines[Math::lines + (Math::affine ? 2 : 1)];
         PERGOLA_UNROLL
@@ -327,10 +327,9 @@ void multiply(const MatrixTask& task, std::byte* staging) {
     }
   }
   if constexpr (decoded || lanes > 4) {
-    // When memory is the limit, hints far ahead only get in the hardware's way. When arithmetic is, they fetch the
-    // next panel while this one is worked on.
+    // When arithmetic is the limit and not memory, hints fetch the next panel while this one is worked on.
     const bool starved = task.row_count * Format::block.weights <= 2 * Format::block.bytes;
-    const size_t lead = starved ? near_prefetch : task.matrix->output_bytes * Format::width * lanes;
+    const size_t lead = starved ? prefetch_lead : task.matrix->output_bytes * Format::width * lanes;
     for (int output = 0; output < task.output_count; output += Format::width * lanes) {
       Tile tile = tile_of(task, task.first_output + output);
       tile.block_count = task.matrix->padded_inputs / Format::block.weights;

@@ -110,7 +110,7 @@ void stage_trellis(const PackedMatrix& matrix, int output, int first, int count,
   const Words addend = hn::Set(words, std::is_same_v<Book, ByteSumCodebook> ? 0 : matrix.hash.addend);
   for (int input = 0; input < count; input += fixed_point_block.weights, staging += panel_block_bytes<FixedPoint>) {
     for (int tile = 0; tile < tiles_per_block; ++tile, source += Source::bytes, sibling += Source::bytes) {
-      prefetch<Source::bytes>(source + far_prefetch);
+      prefetch<Source::bytes>(source + prefetch_lead);
       const Source segments(source, sibling);
       PERGOLA_UNROLL
       for (int pair = 0; pair < 16; ++pair) {
