@@ -1,16 +1,11 @@
-// conversion_benchmark                        times the converter's arithmetic on one thread.
-// conversion_benchmark SOURCE TEXT MODEL...   gives each model's mean KL from SOURCE, on TEXT in rows of 512 tokens.
+// Times the converter's arithmetic on one thread.
 #include <fmt/format.h>
 
 #include <cmath>
 #include <ctime>
 #include <random>
 
-#include "convert/block_runner.h"
-#include "convert/blocks.h"
 #include "convert/quantizer.h"
-#include "core/mapped_file.h"
-#include "text/tokenizer.h"
 
 namespace {
 
@@ -53,35 +48,6 @@ void time_arithmetic() {
   fmt::print("products: {:.0f} GFLOP/s\n", 2e-3 * 1024 * 4096 * 4096 / time);
 }
 
-void compare(const char* source_location, const char* text, std::span<char*> locations) {
-  constexpr int length = 512;
-  const auto source = open_checkpoint(source_location);
-  const Tokenizer tokenizer(source->read_text_assets().vocabulary);
-  const std::vector<Token> tokens = tokenizer.encode(MappedFile(text).text());
-  const int head = block_count(source->config());
-  const auto final_stream = [&](const Checkpoint& model) {
-    Grid stream = embed(model, tokens, length);
-    for (int block = 0; block < head; ++block) BlockRunner(model, block, length, 0).advance(stream);
-    return stream;
-  };
-  const Grid reference = final_stream(*source);
-  BlockRunner source_head(*source, head, length, 0);
-  for (const char* location : locations) {
-    const auto model = open_checkpoint(location);
-    const Grid stream = final_stream(*model);
-    BlockRunner model_head(*model, head, length, 0);
-    const std::vector<double> means = divergences(source_head, reference, model_head, {&stream, 1}, 0,
-                                                  source->config().hidden_size, tokenizer.size());
-    fmt::print("{:.5f} on {} tokens  {}\n", means.front(), stream.rows * length, location);
-  }
-}
-
 }  // namespace
 
-int main(int count, char** arguments) {
-  if (count < 4) {
-    time_arithmetic();
-  } else {
-    compare(arguments[1], arguments[2], {arguments + 3, arguments + count});
-  }
-}
+int main() { time_arithmetic(); }

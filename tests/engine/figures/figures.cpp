@@ -4,8 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
-#include <ctime>
 
 #include "engine/support/test_engine.h"
 #include "model/support/probe.h"
@@ -118,46 +116,6 @@ TEST(TokensPerRound, SmolLm2) {
                          {{"prose", 2, true, asking("Write a story about a lighthouse keeper.")},
                           {"code", 2, true, asking("Write a Python class for a linked list.")},
                           {"edit", 4, false, smollm2_edit}});
-}
-
-// The best of several runs each, taken in turn. On the CPU they have one thread, whose own time is counted.
-void print_speedup(const std::string& model, const std::function<Request(TestEngine&)>& make_request) {
-  spdlog::set_level(spdlog::level::warn);
-  TestEngine plain(small_options(best_device(), Speculation::off), model);
-  TestEngine drafting(small_options(best_device()), model);
-  std::array<double, 2> rates = {};
-  Reply reply;
-  for (int run = 0; run < 6; ++run) {
-    TestEngine& engine = run % 2 == 0 ? plain : drafting;
-    const Request request = make_request(engine);
-    const std::clock_t start = std::clock();
-    reply = engine.run(request);
-    const double seconds = best_device() == DeviceKind::cpu
-                               ? static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC
-                               : reply.timings.prompt_seconds + reply.timings.output_seconds;
-    rates[run % 2] = std::max(rates[run % 2], reply.timings.output_tokens / seconds);
-  }
-  const Timings& timings = reply.timings;
-  fmt::println("off {:.1f}, auto {:.1f} tokens/s: {:.3f} times. {} tokens, {} rounds, {} of {} drafts accepted",
-               rates[0], rates[1], rates[1] / rates[0], timings.output_tokens, timings.rounds, timings.accepted_tokens,
-               timings.drafted_tokens);
-}
-
-TEST(Speedup, SmolLm2Edits) {
-  // A quantized file of it may be named instead.
-  const char* file = std::getenv("PERGOLA_SMOLLM2");
-  print_speedup(file != nullptr ? file : smollm2_location(),
-                [](TestEngine& engine) { return smollm2_edit(engine, 0); });
-}
-
-TEST(Speedup, NothingAccepted) {
-  print_speedup(
-      best_device() == DeviceKind::cpu ? "synthetic:0.8b:q4_k_m" : "synthetic:9b:exl3-4.0", [](TestEngine& engine) {
-        Request request = engine.request(std::vector<Token>{5, 6, 7}, best_device() == DeviceKind::cpu ? 128 : 512);
-        request.ignore_eos = true;
-        request.sampler.presence_penalty = 100;
-        return request;
-      });
 }
 
 }  // namespace
