@@ -95,14 +95,16 @@ def test_a_conversation(tiny, page):
     expect(page.locator("#welcome")).to_be_visible()
 
 
-def test_stop_frees_the_slot(tiny, page):
+def test_stop_frees_the_slot(page):
     add_to_requests(page, {"ignore_eos": True})
-    page.goto(tiny.url)
-    say(page, "Write some Python.")
-    expect(page.locator(".figures")).to_contain_text("tok/s")
-    page.get_by_role("button", name="Stop").click()
-    expect(page.locator(".figures")).to_contain_text("stopped")
-    wait_until(lambda: tiny.metric("requests_processing") == 0)
+    # With drafts, a GPU or a short context, the reply could end before the click.
+    with Server(TINY, "--devices", "cpu", "--spec", "off", context=65536) as server:
+        page.goto(server.url)
+        say(page, "Write some Python.")
+        expect(page.locator(".figures")).to_contain_text("tok/s")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".figures")).to_contain_text("stopped")
+        wait_until(lambda: server.metric("requests_processing") == 0)
 
 
 def test_output_is_formatted_and_stays_text(tiny, page):

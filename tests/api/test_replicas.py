@@ -106,7 +106,8 @@ def test_streams_flow_and_foreign_pages_are_still_refused(pair):
     request = {"model": "any", "messages": [user("Hello")], "extra_body": {"ignore_eos": True}}
     with proxy.chat.completions.create(**request, stream=True) as endless:
         assert next(endless).choices[0].finish_reason is None
-        assert sum(replica.metric("requests_processing") for replica in replicas.values()) == 1
+        # The first event can leave before the engine has counted the request.
+        wait_until(lambda: sum(replica.metric("requests_processing") for replica in replicas.values()) == 1)
     assert chat(proxy, {"Origin": f"http://127.0.0.1:{proxy.base_url.port}"}).model in "ab"
     for header in ({"Host": "rebound.example"}, {"Origin": "https://other.example"}):
         with pytest.raises(openai.PermissionDeniedError):
