@@ -10,6 +10,7 @@
 #include "convert/quantizer.h"
 #include "convert/work_folder.h"
 #include "core/error.h"
+#include "core/scratch_folder.h"
 #include "folder_writer.h"
 #include "formats/synthetic.h"
 #include "formats/tensor_list.h"
@@ -125,7 +126,7 @@ class Converting : public ::testing::Test {
     EXPECT_THAT([&] { convert_model(options); }, ::testing::ThrowsMessage<Error>(HasSubstr(cause)));
   }
 
-  testing::ScratchFolder scratch;
+  ScratchFolder scratch;
   ConvertOptions options{.source = scratch.path() / "source",
                          .output = scratch.path() / "output",
                          .calibration_rows = 16,

@@ -7,6 +7,7 @@
 
 #include "backend/harness.h"
 #include "core/error.h"
+#include "core/scratch_folder.h"
 #include "engine/support/test_engine.h"
 #include "support/paths.h"
 

@@ -1,3 +1,4 @@
+#include "core/scratch_folder.h"
 #include "folder_writer.h"
 #include "formats/folder_json.h"
 #include "formats/hub.h"

@@ -1,3 +1,4 @@
+#include "core/scratch_folder.h"
 #include "formats/names.h"
 #include "gguf_writer.h"
 #include "helpers.h"

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <map>
 
+#include "core/scratch_folder.h"
 #include "core/strings.h"
 #include "formats/hub_client.h"
 #include "helpers.h"

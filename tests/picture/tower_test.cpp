@@ -1,4 +1,5 @@
 #include "backend/oracles/tower.h"
+#include "core/scratch_folder.h"
 
 #include <gmock/gmock.h>
 

@@ -2,8 +2,6 @@
 
 #include <cstdlib>
 
-#include "core/error.h"
-
 namespace pergola::testing {
 
 std::filesystem::path source_path(const std::filesystem::path& relative) {
@@ -14,17 +12,6 @@ std::filesystem::path source_path(const std::filesystem::path& relative) {
 std::filesystem::path shared_path(const std::filesystem::path& relative) {
   const char* root = std::getenv("PERGOLA_SHARED");
   return (root != nullptr ? std::filesystem::path(root) : source_path("../shared")) / relative;
-}
-
-ScratchFolder::ScratchFolder() {
-  std::string pattern = std::filesystem::temp_directory_path() / "pergola-XXXXXX";
-  if (mkdtemp(pattern.data()) == nullptr) fail("cannot create {}", pattern);
-  path_ = pattern;
-}
-
-ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
 }
 
 }  // namespace pergola::testing

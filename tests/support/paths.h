@@ -13,20 +13,6 @@ std::filesystem::path source_path(const std::filesystem::path& relative);
 // PERGOLA_SHARED says.
 std::filesystem::path shared_path(const std::filesystem::path& relative);
 
-// An empty folder that is removed with this object.
-class ScratchFolder {
- public:
-  ScratchFolder();
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder();
-
-  const std::filesystem::path& path() const { return path_; }
-
- private:
-  std::filesystem::path path_;
-};
-
 }  // namespace pergola::testing
 
 #define SKIP_UNLESS_PRESENT(file) \
