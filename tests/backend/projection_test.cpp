@@ -7,8 +7,11 @@ namespace {
 constexpr int distinct_rows = 19;  // A prime, so that no tiling of rows repeats with them.
 
 std::vector<StepSize> every_size() {
-  std::vector<StepSize> sizes = {
-      {StepKind::decode, 64}, {StepKind::prefill, 5}, {StepKind::prefill, 101}, {StepKind::prefill, 603}};
+  std::vector<StepSize> sizes = {{StepKind::decode, 64},
+                                 {StepKind::prefill, 5},
+                                 {StepKind::prefill, 17},
+                                 {StepKind::prefill, 101},
+                                 {StepKind::prefill, 603}};
   for (int rows = 1; rows <= 17; ++rows) sizes.push_back({StepKind::decode, rows});
   return sizes;
 }
@@ -68,7 +71,8 @@ class Project : public BackendTest {
                 sizes, [&](StepKind step) { return product_tolerance(kind(), format, step); });
   }
 
-  static void expect_feed_forward(Rig& rig, WeightFormat format, WeightFormat up_format) {
+  static void expect_feed_forward(Rig& rig, WeightFormat format, WeightFormat up_format,
+                                  const std::vector<StepSize>& sizes = some_sizes()) {
     SCOPED_TRACE(name_of(format) + " beside " + name_of(up_format));
     const ModelConfig& config = rig.shape().config;
     const OwnedMatrix gate = random_matrix(format, config.feed_forward_size, config.hidden_size, 1);
@@ -81,8 +85,8 @@ class Project : public BackendTest {
     const auto outcome = [&](const Step& step, std::span<const float> embeddings) {
       return rig.sublayer(step, embeddings, first, [&] { rig->activate(first, last); }, last);
     };
-    expect_rows(outcome, rows, fed_forward(gate, up, down, normalized(widen(rows), ones, config.norm_epsilon)),
-                some_sizes(), [&](StepKind step) {
+    expect_rows(outcome, rows, fed_forward(gate, up, down, normalized(widen(rows), ones, config.norm_epsilon)), sizes,
+                [&](StepKind step) {
                   return feed_forward_error_growth *
                          std::max(product_tolerance(kind(), format, step), product_tolerance(kind(), up_format, step));
                 });
@@ -104,6 +108,24 @@ TEST_P(Project, EveryBlockTypeAtEveryRowCount) {
 TEST_P(Project, EveryTrellisRateAtEveryRowCount) {
   Rig rig(kind(), shape_of(384, 512));
   for (const WeightFormat format : trellis_formats()) expect_square(rig, format, every_size());
+}
+
+// On a GPU, weights are then expanded: to bytes where most of a model's are coarse, and else to half precision.
+TEST_P(Project, LongPrompts) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has no other kernel for them";
+  WorkspaceShape shape = shape_of(512, 512);
+  shape.prefill_rows = 1601;
+  const std::vector<StepSize> sizes = {{StepKind::prefill, 801}, {StepKind::prefill, 1601}};
+  for (const auto& formats : {block_formats(), trellis_formats()}) {
+    for (const WeightFormat format : formats) {
+      Rig rig(kind(), shape);
+      expect_square(rig, format, sizes);
+    }
+  }
+  Rig rig(kind(), shape);
+  expect_feed_forward(rig, {TensorType::q4_k}, {TensorType::q6_k}, sizes);
+  expect_feed_forward(rig, {TensorType::iq4_xs}, {TensorType::q8_0}, sizes);
+  expect_feed_forward(rig, mul1_4, mcg_3, sizes);
 }
 
 TEST_P(Project, WidthThatIsNoMultipleOf128) {

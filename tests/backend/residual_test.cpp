@@ -219,6 +219,7 @@ class MixExperts : public BackendTest {
                                 {StepKind::decode, 16},
                                 {StepKind::decode, 64},
                                 {StepKind::prefill, 5},
+                                {StepKind::prefill, 17},
                                 {StepKind::prefill, 603}}) {
       SCOPED_TRACE(name_of(size));
       const std::vector<float> actual = outcome(size);

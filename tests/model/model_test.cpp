@@ -182,6 +182,27 @@ TEST_P(ModelTest, AQuantizedTrunkRoundsItsDraftHead) {
   }
 }
 
+// It may cost a tenth of what quantizing did, which the fixtures' README gives.
+TEST_P(ModelTest, EightBitPrefillIsNegligible) {
+  if (!on_gpu()) GTEST_SKIP() << "only GPUs have it";
+  std::vector<Token> tokens;
+  for (const auto& [name, quantizing_cost] : {std::pair("gguf/dense-Q4_K_M.gguf", 0.0082),
+                                              {"gguf/moe-IQ4_XS.gguf", 0.0076},
+                                              {"dense-exl3-4.0-mul1", 0.0048},
+                                              {"dense-exl3-3.5-mcg", 0.0107},
+                                              {"moe-exl3-4.0-mul1", 0.0052}}) {
+    SKIP_UNLESS_PRESENT(fixture(name));
+    while (tokens.size() < 800) std::ranges::copy(passage_tokens(), std::back_inserter(tokens));
+    Probe bytes(fixture(name), {.devices = {kind()}, .context = 1024});
+    Probe halves(fixture(name), {.devices = {kind()}, .context = 1024, .eight_bit_prefill = false});
+    // The repetitions only make the chunk long, and are too easy to count.
+    const size_t count = passage_tokens().size() * bytes.width();
+    expect_close(name, std::span<const float>(halves.by_prefill(tokens, 1024)).first(count),
+                 std::span<const float>(bytes.by_prefill(tokens, 1024)).first(count), bytes.width(),
+                 quantizing_cost / 10);
+  }
+}
+
 TEST_P(ModelTest, PrefillInUnevenChunks) {
   SKIP_UNLESS_PRESENT(fixture("dense-bf16"));
   Probe probe(fixture("dense-bf16"), {.devices = {kind()}});

@@ -4,7 +4,7 @@
 #include "backend/cuda/attention/attention.cuh"
 #include "backend/cuda/delta/delta.cuh"
 #include "backend/cuda/entry.h"
-#include "backend/cuda/experts.cuh"
+#include "backend/cuda/experts/experts.cuh"
 #include "backend/cuda/matrix/loader.cuh"
 #include "backend/cuda/recordings.cuh"
 #include "backend/cuda/sampling/sampler.cuh"
@@ -39,7 +39,8 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<Projection> load(std::span<const Matrix> matrices) override {
     auto projection = std::make_unique<CudaProjection>();
-    for (const Matrix& matrix : matrices) projection->matrices.push_back(loader_->load({&matrix, 1}));
+    for (const Matrix& matrix : matrices) projection->matrices.push_back(loader_->load_with_peaks(matrix));
+    projector_->count_weights(*projection);
     return projection;
   }
 
@@ -49,6 +50,7 @@ class CudaBackend final : public Backend {
     };
     auto experts = std::make_unique<CudaExperts>();
     experts->routing.matrices = {loader_->load({&matrices.router, 1}), loader_->load({&matrices.shared_gate, 1})};
+    experts->routing.routes = true;
     experts->gates = routed_and_shared(matrices.gates);
     experts->ups = routed_and_shared(matrices.ups);
     experts->downs = routed_and_shared(matrices.downs);
@@ -109,7 +111,7 @@ class CudaBackend final : public Backend {
   void project(const Projection& projection) override {
     if (flow_.plain_operand) prepare_plain(*queue_, row_count(), *flow_.plain_operand, operands(projection));
     flow_.plain_operand.reset();
-    flow_.products = projector_->multiply(*queue_, own(projection), row_count());
+    flow_.products = projector_->multiply(*queue_, own(projection), row_count(), wide());
     if (!std::exchange(flow_.divisor_pending, false)) return;
     for (ProductView& product : flow_.products) {
       product.square_sums = norm(nullptr).square_sums;
@@ -136,8 +138,13 @@ class CudaBackend final : public Backend {
   }
 
   void mix_experts(const float* weight, const Experts& experts) override {
-    flow_.mixture = run_experts(*queue_, workspace_, shape_.config.experts, static_cast<const CudaExperts&>(experts),
-                                row_count(), flow_.products, norm(weight));
+    flow_.mixture = (wide() ? run_sorted_experts : run_experts)(*queue_, {workspace_,
+                                                                          *projector_,
+                                                                          shape_.config.experts,
+                                                                          static_cast<const CudaExperts&>(experts),
+                                                                          row_count(),
+                                                                          {flow_.products[0], flow_.products[1]},
+                                                                          norm(weight)});
   }
 
   void settle(const AttentionLayer& first, int layer_count) override {
@@ -164,8 +171,8 @@ class CudaBackend final : public Backend {
     const int count = static_cast<int>(feed_->outputs().size());
     if (count == 0) return;
     prepare_cells(*queue_, count, states, feed_->outputs().data(), shape_.config.hidden_size,
-                  projector_->operands(own(head), count));
-    flow_.logits = projector_->multiply(*queue_, own(head), count, feed_->vocabulary_groups())[0];
+                  projector_->operands(own(head), count, false));
+    flow_.logits = projector_->multiply(*queue_, own(head), count, false, feed_->vocabulary_groups())[0];
   }
 
   void emit(const Projection* last) override { add(last, nullptr, {}); }
@@ -213,8 +220,10 @@ class CudaBackend final : public Backend {
 
   const StepView& step() const { return feed_->view(); }
   int row_count() const { return step().row_count; }
-  bool wide() const { return row_count() > max_narrow_rows; }
-  Operands operands(const Projection& projection) const { return projector_->operands(own(projection), row_count()); }
+  bool wide() const { return is_wide(step().kind, row_count()); }
+  Operands operands(const Projection& projection) const {
+    return projector_->operands(own(projection), row_count(), wide());
+  }
 
   Norm norm(const float* weight) const {
     return {reinterpret_cast<float*>(workspace_.residual.data()),

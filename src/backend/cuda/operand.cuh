@@ -14,6 +14,7 @@ struct OperandView {
   int row_capacity = 0;
   int group_count = 0;  // The inputs, rounded up to whole groups.
   OperandForm form = OperandForm::halves;
+  bool by_words = false;  // For the fused kernel: see interleaved_word.
 
   // The largest scaled value. For half precision it is far from both ends of the range, in products too.
   constexpr float peak() const { return form == OperandForm::bytes ? 127 : 16; }

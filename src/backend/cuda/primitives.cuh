@@ -3,6 +3,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 // Warp-level arithmetic, and names for the PTX that the kernels share.
 namespace pergola::cuda {
@@ -87,6 +88,14 @@ __device__ __forceinline__ void store_if(bool condition, void* place, uint2 word
                "l"(place), "r"(words.x), "r"(words.y));
 }
 
+// A barrier of the whole block, other than that of __syncthreads, which warps may reach in different branches.
+__device__ __forceinline__ void arrive_at_barrier(int number) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(number), "r"(blockDim.x) : "memory");
+}
+__device__ __forceinline__ void wait_at_barrier(int number) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(blockDim.x) : "memory");
+}
+
 // 16 bytes from global to shared memory, past the L1 cache.
 __device__ __forceinline__ void copy_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
@@ -123,6 +132,27 @@ __device__ __forceinline__ void mma_half(float (&sums)[4], const uint32_t (&a)[4
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// A lane's two entries of the Hadamard matrix of 8, times `value`: row g, columns 2t and 2t + 1.
+__device__ __forceinline__ uint32_t hadamard_entries(float value) {
+  const uint32_t row = lane_index() / 4;
+  const uint32_t odd = __popc(row & 2 * (lane_index() & 3));
+  return pack_halves(value, value) ^ (odd & 1) << 15 ^ (odd ^ row) << 31;
+}
+
+inline constexpr uint32_t sign_bits = 0x80008000;  // Of a pair of halves.
+
+// `hadamard` of values in half precision, in a sixth of the instructions. A product transforms four bits of the index
+// and transposes, and a second does the other three and transposes back.
+__device__ __forceinline__ float4 hadamard_of_halves(uint2 words) {
+  const uint32_t sixteenths = hadamard_entries(1.0F / 16);       // So that the sums in between cannot overflow.
+  const uint32_t roots = hadamard_entries(1.4142135623730951F);  // Rounded by a ten-thousandth.
+  float between[4] = {};
+  float result[4] = {};
+  mma_half(between, {sixteenths, sixteenths, sixteenths, sixteenths ^ sign_bits}, words.x, words.y);
+  mma_half(result, {roots, 0, 0, roots}, pack_halves(between[0], between[1]), pack_halves(between[2], between[3]));
+  return {result[0], result[1], result[2], result[3]};
+}
+
 // sums (16 x 8) += a (16 x 32, unsigned bytes) times b (32 x 8, signed bytes).
 __device__ __forceinline__ void mma_mixed_bytes(int (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
@@ -137,6 +167,16 @@ __device__ __forceinline__ void mma_bytes(int (&sums)[4], const uint32_t (&a)[4]
       "{%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// mma_bytes or mma_half, as suits the sums.
+template <typename Sum>
+__device__ __forceinline__ void add_product(Sum (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_integral_v<Sum>) {
+    mma_bytes(sums, a, b0, b1);
+  } else {
+    mma_half(sums, a, b0, b1);
+  }
 }
 
 }  // namespace pergola::cuda

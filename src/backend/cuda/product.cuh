@@ -15,7 +15,7 @@ struct ProductView {
   int output_count = 0;
   const __half* output_scales = nullptr;  // Null unless the outputs are rotated.
 
-  // At most one of these scales each row. A norm's divisor is applied here, after the product, because the kernel
+  // A wide product has the first of these. A norm's divisor is applied here, after the product, because the kernel
   // that prepared the operand saw only one group at a time.
   const float* row_scales = nullptr;
   const float* square_sums = nullptr;  // [row][max_hidden_groups], of the normed input's groups.
@@ -49,6 +49,15 @@ struct FetchedRow {
   int row;
 };
 
+// The batch of a wide product, which is known to be in half precision and to have row_scales.
+inline constexpr int wide_batch = 0;
+
+template <>
+struct FetchedRow<wide_batch> {
+  uint2 words;
+  float scale;
+};
+
 // A whole warp's reader of one group of outputs, of which lane i gets 4i to 4i + 3. Outputs past the end read as zero.
 // Construct it before await_inputs, so that its constants are on their way. `view` must be a __grid_constant__.
 class ProductReader {
@@ -60,30 +69,37 @@ class ProductReader {
     }
   }
 
-  __device__ __forceinline__ float4 read(int row) const { return finish(fetch<5>(row)); }
+  __device__ __forceinline__ float4 read(int row) const {
+    return view_.half_precision ? finish(fetch<wide_batch>(row)) : finish(fetch<5>(row));
+  }
 
   // Starts loads and waits for none. A trip to the L2 cache takes as long as all the arithmetic here, so a kernel
   // should fetch everything before it finishes anything.
   template <int batch>
   __device__ __forceinline__ FetchedRow<batch> fetch(int row) const {
-    FetchedRow<batch> fetched = {{}, load_scale(row), row};
-    if (view_.half_precision) {
-      const float2 bits = __ldcg(reinterpret_cast<const float2*>(static_cast<const __half*>(view_.sums) + offset(row)));
-      fetched.parts[0].x = bits.x, fetched.parts[0].y = bits.y;
+    if constexpr (batch == wide_batch) {
+      return {load_halves(row), view_.row_scales[row]};
     } else {
+      FetchedRow<batch> fetched = {{}, load_scale(row), row};
       load_parts(row, 0, fetched.parts);
+      return fetched;
     }
-    return fetched;
   }
 
   template <int batch>
   __device__ __forceinline__ float4 finish(const FetchedRow<batch>& fetched) const {
-    return finish(add_parts(fetched), finish_scale(fetched.scale));
+    if constexpr (batch == wide_batch) {
+      // The last tile of a matrix has zeros for its missing outputs, but the rest of its group has anything.
+      const bool inside = column_ < view_.output_count;
+      if (view_.output_scales == nullptr) return unpack_halves(inside ? fetched.words : uint2{}) * fetched.scale;
+      return hadamard_of_halves(fetched.words) * unpack_halves(scales_) * (inside ? fetched.scale : 0);
+    } else {
+      return finish(add_parts(fetched), finish_scale(fetched.scale));
+    }
   }
 
-  // The steps of `read`, one by one.
-  __device__ __forceinline__ float4 gather(int row) const { return add_parts(fetch<5>(row)); }
-  __device__ __forceinline__ float row_scale(int row) const { return finish_scale(load_scale(row)); }
+  // For a product in half precision, with the next function.
+  __device__ __forceinline__ float4 gather(int row) const { return unpack_halves(load_halves(row)); }
 
   __device__ __forceinline__ float4 finish(float4 sums, float scale) const {
     if (view_.output_scales != nullptr) sums = hadamard(sums) * unpack_halves(scales_);
@@ -93,11 +109,15 @@ class ProductReader {
   }
 
  private:
+  __device__ __forceinline__ uint2 load_halves(int row) const {
+    return __ldcg(reinterpret_cast<const uint2*>(static_cast<const __half*>(view_.sums) + offset(row)));
+  }
+
   __device__ __forceinline__ size_t offset(int row) const { return static_cast<size_t>(row) * view_.stride + column_; }
 
   __device__ __forceinline__ float2 load_scale(int row) const {
     if (view_.square_sums != nullptr) return load_square_sums(view_.square_sums, row, view_.input_count);
-    return {view_.row_scales != nullptr ? view_.row_scales[row] : 1.0F, 0};
+    return {1, 0};
   }
 
   __device__ __forceinline__ float finish_scale(float2 loaded) const {
@@ -118,8 +138,6 @@ class ProductReader {
 
   template <int batch>
   __device__ __forceinline__ float4 add_parts(const FetchedRow<batch>& fetched) const {
-    if (view_.half_precision)
-      return unpack_halves({__float_as_uint(fetched.parts[0].x), __float_as_uint(fetched.parts[0].y)});
     float4 total = {};
 #pragma unroll
     for (const float4 part : fetched.parts) total = total + part;

@@ -19,6 +19,12 @@ constexpr unsigned interleaved_byte(unsigned byte, unsigned element_bytes) {
   return byte % lane_bytes / 16 * 64 + byte / lane_bytes * 16 + byte % 16;
 }
 
+// The same with 4-byte words for pieces, which is how the tensor cores read shared memory.
+constexpr unsigned interleaved_word(unsigned byte, unsigned element_bytes) {
+  const unsigned lane_bytes = 32 * element_bytes;
+  return byte % lane_bytes / 4 * 16 + byte / lane_bytes * 4;
+}
+
 // The narrow kernel's operand: [group][tile of 8 rows][piece][row][64 bytes], so that a warp's load is contiguous.
 constexpr size_t fragment_offset(unsigned row, unsigned group, unsigned byte, unsigned element_bytes,
                                  unsigned row_capacity) {
@@ -26,14 +32,21 @@ constexpr size_t fragment_offset(unsigned row, unsigned group, unsigned byte, un
   return tile * (8 * group_size * element_bytes) + byte / 64 * 512 + row % 8 * 64 + byte % 64;
 }
 
-// Both sides of the wide kernel: [line of 128 bytes][row][128 bytes], the 16-byte pieces of a line swizzled by the row.
-// Any tile of rows is then one contiguous copy, ready for the tensor cores.
+// Wide operands and expanded weights: [line of 128 bytes][row][128 bytes], the 16-byte pieces of a line swizzled by the
+// row. Any tile of rows is then one contiguous copy, ready for the tensor cores.
 inline constexpr int line_bytes = 128;
 
 constexpr size_t swizzled_offset(unsigned row, unsigned group, unsigned byte, unsigned element_bytes,
                                  unsigned row_capacity) {
   const size_t line = group * element_bytes + byte / line_bytes;
   return (line * row_capacity + row) * line_bytes + ((byte % line_bytes) ^ ((row & 7) << 4));
+}
+
+// Weights that were not rotated when they were quantized are rotated on their way to bytes, and their inputs with them,
+// after these inputs of a group have been negated. The signs spread a constant over half of the group.
+constexpr bool negated_before_rotation(unsigned input) {
+  const unsigned pairs = input & input >> 1;
+  return ((pairs ^ pairs >> 2 ^ pairs >> 5) & 1) != 0;
 }
 
 enum class OperandForm : uint8_t {

@@ -1,60 +1,11 @@
-#include "backend/cuda/matrix/wide.cuh"
+#include "backend/cuda/experts/router.cuh"
 #include "backend/cuda/rows.cuh"
+#include "backend/cuda/wide_rows.cuh"
 
 namespace pergola::cuda {
 namespace {
 
-// A source gives the values of an operand. Its Reader serves one warp and one group: `fetch` only starts loads, and
-// `finish` uses them. A wide product has only one part. `row_factor` is what is left to multiply a whole row by, once
-// all its groups are finished.
-struct Unscaled {
-  static constexpr bool rehearses = false;
-  __device__ float row_factor(int) const { return 1; }
-};
-
-struct NormSource {
-  static constexpr bool rehearses = true;
-  ProductView addend;
-  Norm norm;
-
-  __device__ float row_factor(int row) const { return inverse_rms(norm.square_sums, row, norm.width, norm.epsilon); }
-
-  template <bool wide>
-  struct Reader {
-    static constexpr int batch = wide ? 1 : 10;
-    bool adds;
-    ProductReader product;
-    NormGroup group;
-    float4 residual;
-    FetchedRow<batch> fetched;
-
-    __device__ Reader(const NormSource& source, int index)
-        : adds(source.addend.sums != nullptr), product(source.addend, index), group(source.norm, index) {}
-    __device__ void fetch(int row) {
-      residual = group.load(row);
-      fetched = adds ? product.fetch<batch>(row) : FetchedRow<batch>{};
-    }
-    __device__ float4 finish(int row, bool live) const {
-      return group.store(row, adds ? residual + product.finish(fetched) : residual, live);
-    }
-  };
-};
-
-struct ActivationSource : Unscaled {
-  static constexpr bool rehearses = true;
-  ProductView gate, up;
-
-  template <bool wide>
-  struct Reader {
-    ProductPair<wide ? 1 : 4> pair;
-
-    __device__ Reader(const ActivationSource& source, int index) : pair(source.gate, source.up, index) {}
-    __device__ void fetch(int row) { pair.fetch(row); }
-    __device__ float4 finish(int, bool) const { return pair.activated(); }
-  };
-};
-
-struct PlainSource : Unscaled {
+struct PlainSource : RowSource {
   const uint2* values;
   int group_count;
 
@@ -64,13 +15,13 @@ struct PlainSource : Unscaled {
     int index;
     uint2 words;
 
-    __device__ Reader(const PlainSource& plain, int group) : source(plain), index(group) {}
+    __device__ Reader(const PlainSource& plain, int group, int) : source(plain), index(group) {}
     __device__ void fetch(int row) { words = source.values[(row * source.group_count + index) * 32 + lane_index()]; }
     __device__ float4 finish(int, bool) const { return unpack_halves(words); }
   };
 };
 
-struct CellSource : Unscaled {
+struct CellSource : RowSource {
   const float* states;
   const int32_t* cells;
   int width;
@@ -81,7 +32,7 @@ struct CellSource : Unscaled {
     int column;
     float4 values = {};
 
-    __device__ Reader(const CellSource& cells, int group)
+    __device__ Reader(const CellSource& cells, int group, int)
         : source(cells), column(group * group_size + 4 * lane_index()) {}
     __device__ void fetch(int row) {
       const float* cell = source.states + static_cast<size_t>(source.cells[row]) * source.width;
@@ -91,7 +42,7 @@ struct CellSource : Unscaled {
   };
 };
 
-struct JoinSource : Unscaled {
+struct JoinSource : RowSource {
   JoinedInput input;
 
   // Each warp takes its half's square sum by itself, which saves a launch.
@@ -102,7 +53,7 @@ struct JoinSource : Unscaled {
     int index;
     float4 weight;
 
-    __device__ Reader(const JoinSource& source, int group)
+    __device__ Reader(const JoinSource& source, int group, int)
         : input(source.input),
           second(group * group_size >= input.width),
           index(group * 32 + lane_index() - (second ? input.width / 4 : 0)),
@@ -125,11 +76,8 @@ template <typename Source>
 struct PrepareJob {
   Source source;
   Operands operands;
-  int group_count;
   bool rehearses;
 };
-
-constexpr int row_warps = 8;
 
 // For the narrow kernel: a block to each group of each row. One warp finishes it, and then each operand has a warp of
 // its own, since time goes by the longest chain of instructions. With more registers or warps it would not fit beside
@@ -140,7 +88,7 @@ __global__ void __maxnreg__(96) prepare_groups_kernel(const __grid_constant__ Pr
   release_dependents();
   const int operand = uniform_warp_index();
   const int row = blockIdx.y;
-  typename Source::template Reader<false> reader(job.source, blockIdx.x);
+  typename Source::template Reader<false> reader(job.source, blockIdx.x, 0);
   const OperandWriter writer(job.operands.views[operand], blockIdx.x);
   rehearse_and_run(job.rehearses, [&](bool live) {
     float4& values = passes[live][lane_index()];
@@ -153,58 +101,14 @@ __global__ void __maxnreg__(96) prepare_groups_kernel(const __grid_constant__ Pr
   });
 }
 
-// For the wide kernel: a block to each row, since the row has one scale. Shared memory only stands in for registers.
-template <typename Source>
-__global__ void __launch_bounds__(32 * row_warps, 4)
-    prepare_rows_kernel(const __grid_constant__ PrepareJob<Source> job) {
-  extern __shared__ float4 values[];
-  __shared__ float peaks[max_siblings][row_warps];
-  release_dependents();
-  await_inputs();
-  const int row = blockIdx.x;
-  const int warp = uniform_warp_index();
-  for (int group = warp; group < job.group_count; group += 2 * row_warps) {
-    const bool both = group + row_warps < job.group_count;
-    typename Source::template Reader<true> first(job.source, group);
-    typename Source::template Reader<true> second(job.source, both ? group + row_warps : group);
-    first.fetch(row);
-    second.fetch(row);
-    values[group * 32 + lane_index()] = first.finish(row, true);
-    if (both) values[(group + row_warps) * 32 + lane_index()] = second.finish(row, true);
-  }
-  for (int index = 0; index < job.operands.count; ++index) {
-    const OperandView& view = job.operands.views[index];
-    float4* rotated = values + (index + 1 < job.operands.count ? job.group_count * 32 : 0);
-    float peak = 0;
-#pragma unroll 2
-    for (int group = warp; group < job.group_count; group += row_warps) {
-      const float4 four = OperandWriter(view, group).rotate(values[group * 32 + lane_index()]);
-      rotated[group * 32 + lane_index()] = four;
-      peak = fmaxf(peak, magnitude(four));
-    }
-    peaks[index][warp] = warp_magnitude(peak);
-    __syncthreads();
-    const float scale = warp_magnitude(peaks[index][lane_index() % row_warps]) / view.peak();
-    for (int group = warp; group < job.group_count; group += row_warps) {
-      store_operand<swizzled_offset>(view, row, group, rotated[group * 32 + lane_index()], scale);
-    }
-    if (warp == 0) {
-      job.operands.row_scales[index * view.row_capacity + row] =
-          scale * sum_headroom(view) * job.source.row_factor(row);
-    }
-  }
-}
-
 template <typename Source>
 void prepare(const Queue& queue, int row_count, int group_count, const Source& source, const Operands& operands) {
-  const PrepareJob<Source> job = {source, operands, group_count, Source::rehearses && queue.dependent_launch};
-  if (operands.row_scales == nullptr) {
-    launch(queue, prepare_groups_kernel<Source>, {dim3(group_count, row_count), 32 * std::max(operands.count, 1)}, job);
-  } else {
-    const int shared_bytes = group_count * group_size * static_cast<int>(sizeof(float)) * (operands.count > 1 ? 2 : 1);
-    launch(queue, prepare_rows_kernel<Source>, {row_count, 32 * row_warps, shared_bytes}, job);
-  }
+  if (operands.row_scales != nullptr) return prepare_wide(queue, row_count, group_count, source, operands);
+  launch(queue, prepare_groups_kernel<Source>, {dim3(group_count, row_count), 32 * std::max(operands.count, 1)},
+         {source, operands, Source::rehearses && queue.dependent_launch});
 }
+
+constexpr int row_warps = 8;
 
 struct StatesJob {
   StepView step;
@@ -248,7 +152,12 @@ __global__ void store_product_kernel(const __grid_constant__ ProductJob job) {
 
 void prepare_norm(const Queue& queue, int row_count, const ProductView& addend, const Norm& norm,
                   const Operands& operands) {
-  prepare(queue, row_count, divide_up(norm.width, group_size), NormSource{addend, norm}, operands);
+  const int group_count = divide_up(norm.width, group_size);
+  const NormSource source = {{}, addend, norm};
+  if (operands.router.sums != nullptr) return prepare_logits(queue, row_count, source, operands.router);
+  // A wide product needs the wide kernel, even if no operand follows.
+  if (addend.row_scales != nullptr) return prepare_wide(queue, row_count, group_count, source, operands);
+  prepare(queue, row_count, group_count, source, operands);
 }
 
 void prepare_activation(const Queue& queue, int row_count, const ProductView& gate, const ProductView& up,

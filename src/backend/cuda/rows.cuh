@@ -72,6 +72,31 @@ class ProductPair {
   FetchedRow<batch> gate_row_, up_row_;
 };
 
+// A source gives the values of an operand. Its Reader serves one warp, one group and one expert: `fetch` only starts
+// loads, and `finish` uses them. `row_factor` is what is left to multiply a whole row by, once all its groups are
+// finished.
+struct RowSource {
+  static constexpr bool rehearses = false;
+  static constexpr int most_operands = max_siblings;
+  __device__ float row_factor(int) const { return 1; }
+};
+
+struct ActivationSource : RowSource {
+  static constexpr bool rehearses = true;
+  static constexpr int most_operands = 1;
+  ProductView gate, up;
+
+  template <bool wide>
+  struct Reader {
+    ProductPair<wide ? wide_batch : 4> pair;
+
+    __device__ Reader(const ActivationSource& source, int group, int expert)
+        : pair(source.gate, source.up, group, expert * source.gate.stride) {}
+    __device__ void fetch(int row) { pair.fetch(row); }
+    __device__ float4 finish(int, bool) const { return pair.activated(); }
+  };
+};
+
 // A warp's part in a Norm: one group.
 class NormGroup {
  public:
@@ -105,6 +130,34 @@ class NormGroup {
   int group_;
   int column_;
   float4 weight_ = {};
+};
+
+struct NormSource : RowSource {
+  static constexpr bool rehearses = true;
+  ProductView addend;
+  Norm norm;
+
+  __device__ float row_factor(int row) const { return inverse_rms(norm.square_sums, row, norm.width, norm.epsilon); }
+
+  template <bool wide>
+  struct Reader {
+    static constexpr int batch = wide ? wide_batch : 10;
+    bool adds;
+    ProductReader product;
+    NormGroup group;
+    float4 residual;
+    FetchedRow<batch> fetched;
+
+    __device__ Reader(const NormSource& source, int index, int)
+        : adds(source.addend.sums != nullptr), product(source.addend, index), group(source.norm, index) {}
+    __device__ void fetch(int row) {
+      residual = group.load(row);
+      fetched = adds ? product.fetch<batch>(row) : FetchedRow<batch>{};
+    }
+    __device__ float4 finish(int row, bool live) const {
+      return group.store(row, adds ? residual + product.finish(fetched) : residual, live);
+    }
+  };
 };
 
 }  // namespace pergola::cuda

@@ -59,6 +59,8 @@ WorkspaceParts<size_t> workspace_sizes(const WorkspaceShape& shape) {
   const size_t narrow_outputs = std::max(
       {widths.product, shape.has_head ? padded(config.vocabulary_size) : 0, (experts.chosen + 1) * expert_outputs});
 
+  const size_t expanded_bytes = rows > fused_rows_against_halves ? half_bytes : rows > fused_rows_against_bytes ? 1 : 0;
+
   WorkspaceParts<size_t> sizes = {};
   sizes.step = sizeof(StepHeader) + rows * sizeof(DeviceRow);
   sizes.page_table = static_cast<size_t>(shape.slot_count) * pages_per_slot(shape) * sizeof(int32_t);
@@ -67,15 +69,18 @@ WorkspaceParts<size_t> workspace_sizes(const WorkspaceShape& shape) {
   sizes.residual = rows * widths.hidden * sizeof(float);
   sizes.square_sums = 2 * rows * max_hidden_groups * sizeof(float);
   sizes.row_scales = 4 * capacity * sizeof(float);
-  sizes.routing = experts.count == 0 ? 0 : (4 * routed + capacity) * sizeof(int32_t);
+  sizes.routing = experts.count == 0 ? 0 : (8 * routed + 4 * capacity + 4 * experts.count) * sizeof(int32_t);
+  sizes.router_sums = experts.count == 0 ? 0
+                                         : widths.hidden / group_size * max_narrow_rows *
+                                               (padded(experts.count) + group_size) * sizeof(float);
   sizes.plain_operand = rows * widths.mixed * half_bytes;
   // A group's scales add a 32nd.
   sizes.operands = std::max(capacity * widths.operand, 2 * expert_values) * half_bytes * 33 / 32;
   sizes.products = std::max({rows * widths.product * half_bytes, max_narrow_rows * narrow_product_bytes(narrow_outputs),
                              experts.count == 0 ? 0 : (routed + rows) * expert_outputs * half_bytes});
-  sizes.scratch = std::max({transfer_bytes, rows > max_narrow_rows ? widths.hidden * widths.matrix * half_bytes : 0,
-                            attention_scratch_bytes(shape), delta_scratch_bytes(shape),
-                            shape.has_head ? sampling_scratch_bytes(shape) : 0});
+  sizes.scratch =
+      std::max({transfer_bytes, widths.hidden * widths.matrix * expanded_bytes, attention_scratch_bytes(shape),
+                delta_scratch_bytes(shape), shape.has_head ? sampling_scratch_bytes(shape) : 0});
   // The vision tower borrows the last four parts, which lie side by side and keep nothing from step to step.
   const size_t before_scratch = sizes.plain_operand + sizes.operands + sizes.products;
   sizes.scratch = std::max(before_scratch + sizes.scratch, shape.tower_bytes) - before_scratch;
@@ -95,7 +100,10 @@ size_t footprint(const WorkspaceShape& shape) {
 
 size_t footprint(std::span<const Matrix> projection) {
   size_t total = 0;
-  for (const Matrix& matrix : projection) total += stack_bytes(packed_shape(matrix), 1);
+  for (const Matrix& matrix : projection) {
+    const PackedShape shape = packed_shape(matrix);
+    total += stack_bytes(shape, 1) + aligned(shape.peak_count() * sizeof(float));
+  }
   return total;
 }
 

@@ -104,7 +104,7 @@ template <bool decodes>
 constexpr int resident_blocks = decodes ? 1 : 12;
 
 // Blocks are (span of the keys, then of the values, then of the queries; rows).
-template <bool decodes>
+template <bool decodes, int batch>
 __global__ __launch_bounds__(prepare_threads, resident_blocks<decodes>)  //
     void prepare_kernel(const __grid_constant__ PrepareParameters parameters) {
   release_dependents();
@@ -135,7 +135,6 @@ __global__ __launch_bounds__(prepare_threads, resident_blocks<decodes>)  //
   turner.aim(first_row);
   await_inputs();
 
-  constexpr int batch = decodes ? 5 : 1;
   auto fetched = reader.fetch<batch>(first_row);
   for (int row = first_row; row < end_row; ++row) {
     float4 values = reader.finish(fetched);
@@ -185,7 +184,10 @@ void prepare(const Queue& queue, const AttentionWork& work) {
   const int rows_per_block = decodes ? 1 : std::min(divide_up(rows, 64), 16);
   const int spans = 2 * divide_up(work.kv_width(), span_width) +
                     (work.output.values != nullptr ? divide_up(work.query_width(), span_width) : 0);
-  launch(queue, decodes ? prepare_kernel<true> : prepare_kernel<false>,
+  launch(queue,
+         decodes                    ? prepare_kernel<true, 5>
+         : work.keys.half_precision ? prepare_kernel<false, wide_batch>
+                                    : prepare_kernel<false, 1>,
          {dim3(spans, divide_up(rows, rows_per_block)), prepare_threads}, {work, rows_per_block});
 }
 

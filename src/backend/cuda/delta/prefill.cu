@@ -41,26 +41,27 @@ class RowReader {
 #pragma unroll
       for (int i = 0; i < count; ++i) row_scales[i] = view_.row_scales != nullptr ? view_.row_scales[rows[i]] : 1.0F;
     }
-    gather(rows, values);
-    if (view_.output_scales != nullptr) {
-#pragma unroll
-      for (int i = 0; i < count; ++i) values[i] = hadamard(values[i]) * unpack_halves(scales_);
-    }
+    view_.half_precision ? read_halves(rows, values) : read_parts(rows, values);
 #pragma unroll
     for (int i = 0; i < count; ++i) values[i] = values[i] * row_scales[i];
   }
 
  private:
   template <int count>
-  __device__ __forceinline__ void gather(const int (&rows)[count], float4 (&sums)[count]) const {
-    if (view_.half_precision) {
-      const __half* source = static_cast<const __half*>(view_.sums) + column_;
+  __device__ __forceinline__ void read_halves(const int (&rows)[count], float4 (&sums)[count]) const {
+    const __half* source = static_cast<const __half*>(view_.sums) + column_;
+    uint2 words[count];
 #pragma unroll
-      for (int i = 0; i < count; ++i) {
-        sums[i] = unpack_halves(*reinterpret_cast<const uint2*>(source + rows[i] * view_.stride));
-      }
-      return;
+    for (int i = 0; i < count; ++i) words[i] = *reinterpret_cast<const uint2*>(source + rows[i] * view_.stride);
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      sums[i] = view_.output_scales != nullptr ? hadamard_of_halves(words[i]) * unpack_halves(scales_)
+                                               : unpack_halves(words[i]);
     }
+  }
+
+  template <int count>
+  __device__ __forceinline__ void read_parts(const int (&rows)[count], float4 (&sums)[count]) const {
     const float* source = static_cast<const float*>(view_.sums) + column_;
 #pragma unroll
     for (int i = 0; i < count; ++i) sums[i] = {};
@@ -70,6 +71,9 @@ class RowReader {
       for (int i = 0; i < count; ++i)
         sums[i] = sums[i] + *reinterpret_cast<const float4*>(source + rows[i] * view_.stride);
     }
+    if (view_.output_scales == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < count; ++i) sums[i] = hadamard(sums[i]) * unpack_halves(scales_);
   }
 
   const ProductView& view_;

@@ -64,21 +64,15 @@ __device__ __forceinline__ uint32_t nibbles(const uint32_t (&words)[4], int i) {
   return words[i % 4] >> (i / 4 * 4) & low_nibbles;
 }
 
-// Looks those 32 codes up, both of a byte at once, in a table that pair_table has made.
+// Looks 32 codes up, both of a byte at once, in a table that pair_table has made.
 __device__ __forceinline__ void look_up(const BlockView& block, const uint32_t (&words)[4], __half scale,
                                         HalfRun& weights) {
   const uint32_t table = shared_address(block.grid) + lane_index() % pair_copies * 4;
   const __half2 scales = __half2half2(scale);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const auto pair = [&](int byte) {
-      const uint32_t address = __dp4a(words[i / 2], uint32_t{4 * pair_copies} << (8 * byte), table);
-      return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
-    };
-    const uint32_t first = pair(i % 2 * 2);
-    const uint32_t second = pair(i % 2 * 2 + 1);
-    weights[i] = as_word(__hmul2(as_halves(__byte_perm(first, second, 0x5410)), scales));
-    weights[8 + i] = as_word(__hmul2(as_halves(__byte_perm(first, second, 0x7632)), scales));
+  for (int i = 0; i < 16; ++i) {
+    const uint32_t address = __dp4a(words[i / 4], uint32_t{4 * pair_copies} << (i % 4 * 8), table);
+    weights[i] = as_word(__hmul2(*static_cast<const __half2*>(__cvta_shared_to_generic(address)), scales));
   }
 }
 
@@ -100,7 +94,7 @@ __device__ __forceinline__ void signed_eight(uint2 codes, uint32_t signs, const 
   affine.apply(codes.y, weights, 2 * eighth + 1);
   const uint32_t doubled = signs * 0x8001;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) weights[4 * eighth + i] ^= doubled << (15 - 2 * i) & 0x80008000;
+  for (int i = 0; i < 4; ++i) weights[4 * eighth + i] ^= doubled << (15 - 2 * i) & sign_bits;
 }
 
 // Seven signs, and an eighth that makes the count of negatives even.

@@ -62,6 +62,15 @@ struct TrellisFormat : Trellis<half_bits> {
   }
 };
 
+// A mul1 weight as a signed byte is (the sum of its hash's bytes - 509) / 4, rounded down, which never overflows.
+inline constexpr float mul1_byte_scale = 4 * mul1_slope;
+
+__device__ __forceinline__ uint32_t mul1_bytes(const uint32_t* hashes) {
+  // Times 64, the quarter of the sum lands in the second byte.
+  const auto shifted = [&](int i) { return __dp4a(hashes[i], 0x40404040U, static_cast<uint32_t>(-509 * 64)); };
+  return __byte_perm(__byte_perm(shifted(0), shifted(1), 0x51), __byte_perm(shifted(2), shifted(3), 0x51), 0x5410);
+}
+
 // Dense small numbers, so that the switch below is one jump.
 constexpr int format_number(const PackedShape& shape) {
   if (shape.rotated()) return (shape.sums_bytes() ? 40 : 56) + shape.half_bits;
@@ -96,13 +105,44 @@ __device__ __forceinline__ void visit_format(int number, const Visitor& visitor)
 #undef PERGOLA_BLOCKS
 }
 
-// Copies a grid type's table to shared memory, with the whole block.
-__device__ __forceinline__ void stage_grid(std::byte* destination, const std::byte* grid, int bytes) {
-  if (bytes == 0) return;
-  for (int i = threadIdx.x; i < bytes / 16; i += blockDim.x) {
-    reinterpret_cast<uint4*>(destination)[i] = __ldg(reinterpret_cast<const uint4*>(grid) + i);
-  }
-  __syncthreads();
+// A lane's share of a whole group: [tile][output g or g + 8][word].
+using HalfGroup = HalfRun[2][2];
+using ByteGroup = uint32_t[2][2][8];
+
+// These choose the format for each group, which keeps the code around them the same for all.
+__device__ __forceinline__ void decode_group(int format, const UnitGroup& group, HalfGroup& weights) {
+  visit_format(format, [&](auto identity) __attribute__((always_inline)) {
+    const typename decltype(identity)::type decoder(group);
+    decoder.halves(0, weights[0]);
+    decoder.halves(1, weights[1]);
+  });
+}
+
+// Only for coarse mul1.
+__device__ __forceinline__ void decode_group(int format, const UnitGroup& group, ByteGroup& weights) {
+  visit_format(format, [&](auto identity) __attribute__((always_inline)) {
+    using Format = typename decltype(identity)::type;
+    if constexpr (Format::shape.sums_bytes() && Format::shape.coarse()) {
+      const Format decoder(group);
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        uint32_t hashes[2][16];
+        decoder.hashes(part / 2, part % 2, hashes);
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          weights[part / 2][i / 4][part % 2 * 4 + i % 4] = mul1_bytes(hashes[i / 4] + i % 4 * 4);
+      }
+    } else {
+      __builtin_unreachable();
+    }
+  });
+}
+
+// Starts to copy a multiple of 16 bytes to shared memory, as one of `threads`.
+__device__ __forceinline__ void copy_range(uint32_t destination, const std::byte* source, int bytes, int thread,
+                                           int threads) {
+#pragma unroll 1
+  for (int byte = 16 * thread; byte < bytes; byte += 16 * threads) copy_async(destination + byte, source + byte);
 }
 
 }  // namespace pergola::cuda

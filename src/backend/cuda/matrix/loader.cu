@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/cuda/matrix/loader.cuh"
+#include "backend/cuda/matrix/wide.cuh"
 #include "core/error.h"
 #include "formats/blocks.h"
 #include "formats/grids.h"
@@ -81,7 +82,15 @@ __global__ void repack_blocks_kernel(const __grid_constant__ RepackJob job) {
     const bool in_header = byte >= header.offset && byte < header.offset + header.bytes;
     const int place = in_header ? tile_outputs * unit_blocks * body_bytes + block * header.bytes + byte - header.offset
                                 : block * body_bytes + byte - (byte < header.offset ? 0 : header.bytes);
-    unit[place] = job.source[(row * row_blocks + column) * geometry.bytes + byte];
+    const std::byte* source = job.source + (row * row_blocks + column) * geometry.bytes + byte;
+    if (in_header || !looks_up_pairs(shape.type)) {
+      unit[place] = *source;
+      continue;
+    }
+    // The file has 32 codes as 16 low nibbles, then 16 high ones.
+    const int pair = (byte - header.bytes) % 16;
+    const auto code = [&](int index) { return source[index % 16 - pair] >> (index / 16 * 4) & std::byte{15}; };
+    unit[place] = code(2 * pair) | code(2 * pair + 1) << 4;
   }
 }
 
@@ -151,6 +160,15 @@ DeviceMatrix MatrixLoader::load(std::span<const Matrix> stack) {
   return result;
 }
 
+DeviceMatrix MatrixLoader::load_with_peaks(const Matrix& matrix) {
+  DeviceMatrix result = load({&matrix, 1});
+  if (result.shape.peak_count() == 0) return result;
+  auto* peaks = reinterpret_cast<float*>(card_.allocate(result.shape.peak_count() * sizeof(float)).data());
+  find_peaks(card_.select(), result, peaks);
+  result.peaks = peaks;
+  return result;
+}
+
 void MatrixLoader::load_weights(const Matrix& matrix, std::byte* destination) {
   const PackedShape shape = packed_shape(matrix);
   const size_t total_bytes = matrix.byte_count();
@@ -183,7 +201,7 @@ const std::byte* MatrixLoader::grid(TensorType type) {
   if (grid_bytes(type) == 0) return nullptr;
   const auto [entry, fresh] = grids_.try_emplace(type, free_grids_.data());
   if (fresh) {
-    if (type == TensorType::iq4_nl || type == TensorType::iq4_xs || type == TensorType::mxfp4) {
+    if (looks_up_pairs(type)) {
       const std::vector<__half2> pairs = pair_table(type == TensorType::mxfp4 ? doubled_fp4_values : iq4_values);
       copier_.upload(free_grids_.data(), std::as_bytes(std::span(pairs)));
     } else {

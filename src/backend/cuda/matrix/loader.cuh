@@ -17,6 +17,8 @@ class MatrixLoader {
 
   // One matrix, or a stack of them that have one shape and type.
   DeviceMatrix load(std::span<const Matrix> stack);
+  // A matrix that a long prefill may expand to bytes.
+  DeviceMatrix load_with_peaks(const Matrix& matrix);
 
  private:
   void load_weights(const Matrix& matrix, std::byte* destination);

@@ -46,7 +46,7 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   job.stored_tiles = shape.tile_count();
   job.team_shift = std::bit_width(static_cast<unsigned>(std::min(job.tile_count, narrow_warps) - 1));
   job.strip_count = divide_up(job.tile_count, 1 << job.team_shift);
-  job.batch_rows = task.experts != nullptr ? task.expert_rows : narrow_rows;
+  job.batch_rows = task.experts != nullptr ? 1 : narrow_rows;
   job.row_count = task.row_count;
   job.row_capacity = task.operand.row_capacity;
   job.stride = round_up(job.tile_count * tile_outputs, group_size);
@@ -114,17 +114,12 @@ int count_parts(const NarrowJob& job) {
 
 }  // namespace
 
-void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool whole, std::span<std::byte> sums,
+void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, std::span<std::byte> sums,
                      std::span<ProductView> products) {
   NarrowLaunch launch = {.releases_late = tasks[0].matrix.shape.inputs > short_input_count};
   const std::span<NarrowJob> jobs(launch.jobs, tasks.size());
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    jobs[i] = describe(queue, tasks[i]);
-    // A team that takes several strips fills its ring once for all of them.
-    jobs[i].team_count = divide_up(jobs[i].strip_count, divide_up(32, tasks[i].matrix.shape.group_count()));
-    while (jobs[i].strip_count % jobs[i].team_count != 0) ++jobs[i].team_count;
-  }
-  if (!whole) share_card(queue, tasks, jobs);
+  for (size_t i = 0; i < tasks.size(); ++i) jobs[i] = describe(queue, tasks[i]);
+  share_card(queue, tasks, jobs);
 
   int block_count = 0;
   int shared_bytes = 0;
@@ -134,11 +129,10 @@ void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool
     const DeviceMatrix& matrix = tasks[i].matrix;
     job.batch_blocks = divide_up(job.team_count, teams_per_block(job));
     job.end_block = block_count += job.batch_blocks * divide_up(job.row_count, job.batch_rows);
-    job.half_sums = whole;
     job.part_count = count_parts(job);
     job.part_stride = job.row_count * job.stride;
-    job.sums = sums.data();
-    const size_t bytes = static_cast<size_t>(job.part_count) * job.part_stride * (whole ? 2 : 4);
+    job.sums = reinterpret_cast<float*>(sums.data());
+    const size_t bytes = static_cast<size_t>(job.part_count) * job.part_stride * sizeof(float);
     if (bytes > sums.size()) fail("the workspace is too small for a product of {} outputs", matrix.shape.outputs);
     sums = sums.subspan(bytes);
     shared_bytes = std::max(shared_bytes, shared_bytes_of(job, matrix.shape));
@@ -147,7 +141,6 @@ void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool
                    .stride = job.stride,
                    .part_count = job.part_count,
                    .part_stride = job.part_stride,
-                   .half_precision = whole,
                    .output_count = job.groups != nullptr ? job.stride : matrix.shape.outputs,
                    .output_scales = matrix.output_scales};
   }

@@ -10,17 +10,13 @@
 // The matrix kernel for few rows, which runs at the speed at which weights stream from memory.
 namespace pergola::cuda {
 
-inline constexpr int max_siblings = 4;
-
 struct NarrowTask {
   DeviceMatrix matrix;
   OperandView operand;
   int row_count = 0;
 
-  // Device memory. If set, the matrix is a stack: each `expert_rows` rows have their own entry, an expert or -1 for
-  // none.
+  // Device memory. If set, the matrix is a stack, and this has each row's expert.
   const int32_t* experts = nullptr;
-  int expert_rows = 0;
   int experts_per_row = 0;  // How many a token uses, which sets each one's share of the card.
 
   // Device memory. If set, only these groups of outputs are computed, side by side.
@@ -29,8 +25,8 @@ struct NarrowTask {
 };
 
 // Queues the tasks as one launch, and describes their sums, which it puts in `sums`. How a sum is split depends on the
-// matrices and the card alone, never on the rows, unless `whole` asks for no split at all and half-precision sums.
-void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, bool whole, std::span<std::byte> sums,
+// matrices and the card alone, never on the rows.
+void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, std::span<std::byte> sums,
                      std::span<ProductView> products);
 
 }  // namespace pergola::cuda

@@ -24,7 +24,7 @@ struct NarrowJob {
   const float2* group_scales;
   const int32_t* experts;
   const int32_t* groups;
-  void* sums;
+  float* sums;
   size_t expert_bytes;
   CodebookHash hash;
   int format, grid_bytes, unit_count, tile_count, stored_tiles;
@@ -33,7 +33,6 @@ struct NarrowJob {
   int strip_count, team_count, batch_blocks, batch_rows;
   int end_block;  // The job's blocks end here.
   int row_count, row_capacity, stride, part_count, part_stride;
-  bool half_sums;
 };
 
 struct NarrowLaunch {

@@ -25,12 +25,7 @@ __device__ __forceinline__ void store_totals(const NarrowJob& job, const WarpRan
     const auto total = [&](int j) {
       return totals.sums[j / 2][i / 2][j % 2 * 2 + i % 2] + totals.offsets[i / 2][i % 2];
     };
-    if (job.half_sums) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) (static_cast<__half*>(job.sums) + offset)[8 * j] = __float2half(total(j));
-      continue;
-    }
-    float* sums = static_cast<float*>(job.sums) + offset;
+    float* sums = job.sums + offset;
 #pragma unroll
     for (int j = 0; j < 4; ++j) sums[8 * j] = total(j);
 #pragma unroll 1
@@ -49,6 +44,10 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
   std::byte* grid = shared + ring_barrier_bytes;
   WeightRing<unit_bytes> ring(job, range, grid + grid_bytes(Format::shape.type) + warp * job.stage_count * unit_bytes,
                               reinterpret_cast<uint64_t*>(shared) + warp * max_ring_stages);
+  if constexpr (grid_bytes(Format::shape.type) != 0) {
+    ring.await_earlier_copies();
+    __syncthreads();
+  }
   for (; range.count > 0; ++range.strip, range.unit = 0, range.part = 0) {
     const int unit_count = min(range.count, job.unit_count - range.unit);
     range.count -= unit_count;
@@ -99,13 +98,13 @@ __global__ void __maxnreg__(row_tiles == 1 ? 104 : 128) narrow_kernel(const __gr
   range.first_row = batch * job.batch_rows;
   range.last_row = min(range.first_row + job.batch_rows, job.row_count) - 1;
 
-  stage_grid(shared + ring_barrier_bytes, job.grid, job.grid_bytes);
-  if (range.count == 0) return await_inputs();
+  if (job.grid_bytes != 0) {
+    copy_range(shared_address(shared + ring_barrier_bytes), job.grid, job.grid_bytes, threadIdx.x, narrow_warps * 32);
+    commit_copies();
+  }
   if (job.experts != nullptr) {
     await_inputs();
-    const int expert = __shfl_sync(whole_warp, job.experts[batch], 0);
-    if (expert < 0) return;
-    range.weights += expert * job.expert_bytes;
+    range.weights += __shfl_sync(whole_warp, job.experts[batch], 0) * job.expert_bytes;
   }
   visit_format(job.format, [&](auto format) __attribute__((always_inline)) {
     using Format = typename decltype(format)::type;

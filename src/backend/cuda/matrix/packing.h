@@ -28,7 +28,13 @@ constexpr unsigned unit_index(unsigned tile, unsigned unit, unsigned tile_count,
 // Limits of the matrix kernels that the workspace's size depends on.
 inline constexpr int narrow_rows = 16;  // More than this take several batches, each of which decodes the weights.
 inline constexpr int max_narrow_blocks = 288;  // In one batch.
+inline constexpr int fused_tile = 128;         // The rows and the outputs of a block of the fused kernel.
 inline constexpr int wide_tile = 256;          // Both sides of a wide product are padded to this many rows.
+
+// The fused kernel decodes the weights again for each tile of rows. Beyond so many rows, expanding them once is faster.
+inline constexpr int fused_rows_against_bytes = 384;
+inline constexpr int fused_rows_in_bytes = 768;
+inline constexpr int fused_rows_against_halves = 1536;
 
 // A unit holds its blocks' bodies row by row, then their headers: the few bytes that would spoil the bodies' alignment.
 struct BlockHeader {
@@ -57,7 +63,12 @@ constexpr BlockGeometry packed_block(TensorType type) {
   return type == TensorType::f16 ? BlockGeometry{32, 64} : block_geometry(type);
 }
 
-// IQ4 and MXFP4 look up the two weights of a byte. Each entry is repeated, so that at most two lanes meet in a bank.
+// IQ4 and MXFP4 look up the two weights of a byte, which packing makes neighbours.
+constexpr bool looks_up_pairs(TensorType type) {
+  return type == TensorType::iq4_nl || type == TensorType::iq4_xs || type == TensorType::mxfp4;
+}
+
+// Each entry of their table is repeated, so that at most two lanes meet in a bank.
 inline constexpr int pair_copies = 16;
 
 // The lookup table of the IQ types and MXFP4, which kernels keep in shared memory.
@@ -69,8 +80,7 @@ constexpr int grid_bytes(TensorType type) {
     case TensorType::iq2_xs: return 4096;
     case TensorType::iq2_s: return 8192;
     case TensorType::iq1_s: case TensorType::iq1_m: return 16384;
-    case TensorType::iq4_nl: case TensorType::iq4_xs: case TensorType::mxfp4: return 256 * pair_copies * 4;
-    default: return 0;
+    default: return looks_up_pairs(type) ? 256 * pair_copies * 4 : 0;
       // clang-format on
   }
 }
@@ -97,6 +107,16 @@ struct PackedShape {
   // EXL3's input scales, then its output scales, in half precision.
   constexpr int input_scale_count() const { return rotated() ? group_count() * group_size : 0; }
   constexpr int output_scale_count() const { return rotated() ? padded_outputs() : 0; }
+
+  // Whether its own error dwarfs that of 8-bit arithmetic: 7% or more of the output, against 1.3%.
+  constexpr bool coarse() const {
+    return rotated() ? half_bits <= 8 : 16 * packed_block(type).bytes <= 9 * packed_block(type).weights;
+  }
+  // Quantized weights other than mul1 need a scale for each output to become bytes.
+  constexpr int peak_count() const {
+    const bool fine = type == TensorType::f16 || type == TensorType::q8_0 || (rotated() && !coarse());
+    return fine || sums_bytes() ? 0 : padded_outputs();
+  }
 };
 
 inline PackedShape packed_shape(const Matrix& matrix) {

@@ -33,6 +33,9 @@ __device__ __forceinline__ void arrive_in_block(uint32_t barrier, int block) {
       : "memory");
 }
 
+// Makes this thread's writes to shared memory visible to bulk copies and to the matrix instructions.
+__device__ __forceinline__ void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 __device__ __forceinline__ void synchronize_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
@@ -119,6 +122,16 @@ PERGOLA_PRODUCT(int, "+r", 64, "m64n128k32.s32.s8.s8", 64, 65, 66, "")
 PERGOLA_PRODUCT(int, "+r", 128, "m64n256k32.s32.s8.s8", 128, 129, 130, "")
 PERGOLA_PRODUCT(float, "+f", 64, "m64n128k16.f32.f16.f16", 64, 65, 66, ", 1, 1, 0, 0")
 PERGOLA_PRODUCT(float, "+f", 128, "m64n256k16.f32.f16.f16", 128, 129, 130, ", 1, 1, 0, 0")
+
+// The same with `a` in registers, and always added.
+#define PERGOLA_REGISTER_PRODUCT(Sum, kind, instruction, options)                                                  \
+  __device__ __forceinline__ void multiply_rows(Sum (&sums)[64], const uint32_t (&a)[4], uint64_t b) {             \
+    asm volatile("wgmma.mma_async.sync.aligned." instruction " {" PERGOLA_NUMBERS_64 "}, {%64, %65, %66, %67}, "   \
+                 "%68, 1" options ";"                                                                              \
+                 : PERGOLA_SUMS_64(kind, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                 \
+  }
+PERGOLA_REGISTER_PRODUCT(int, "+r", "m64n128k32.s32.s8.s8", "")
+PERGOLA_REGISTER_PRODUCT(float, "+f", "m64n128k16.f32.f16.f16", ", 1, 1, 0")
 // clang-format on
 
 }  // namespace pergola::cuda

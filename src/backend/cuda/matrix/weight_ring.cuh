@@ -32,7 +32,7 @@ class WeightRing {
 #pragma unroll
       for (int stage = 0; stage < max_ring_stages; ++stage) initialize_barrier(barriers_ + 8 * stage, 1);
     }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_shared_writes();
 #endif
     seek();
     fill(job_.early_stages);
@@ -42,6 +42,15 @@ class WeightRing {
   __device__ __forceinline__ void fill(int count) {
 #pragma unroll 1
     for (; filled_ < count; ++filled_) refill();
+  }
+
+  // Waits for the copies that this thread committed before the ring was made.
+  __device__ __forceinline__ static void await_earlier_copies() {
+#if __CUDA_ARCH__ >= 900
+    await_copies<0>();
+#else
+    await_copies<ring_stages(unit_bytes)>();
+#endif
   }
 
   // The oldest unit, once it is there.

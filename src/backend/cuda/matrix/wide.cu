@@ -1,5 +1,6 @@
 #include <type_traits>
 
+#include "backend/cuda/matrix/formats.cuh"
 #include "backend/cuda/matrix/wide.cuh"
 
 namespace pergola::cuda {
@@ -59,11 +60,7 @@ __global__ void __launch_bounds__(thread_count) wide_kernel(const __grid_constan
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const uint32_t* pair = weights[i % 8 / 2] + i % 2 * 2;
-        if constexpr (bytes) {
-          mma_bytes(sums[i / 8][i % 8], rows[i / 8], pair[0], pair[1]);
-        } else {
-          mma_half(sums[i / 8][i % 8], rows[i / 8], pair[0], pair[1]);
-        }
+        add_product(sums[i / 8][i % 8], rows[i / 8], pair[0], pair[1]);
       }
     }
   }
@@ -88,13 +85,17 @@ ProductView multiply_wide(const Queue& queue, const DeviceMatrix& matrix, const 
   const bool bytes = operand.form == OperandForm::bytes;
   const WideJob job = {.rows = operand.values,
                        .weights = scratch,
+                       .peaks = matrix.peaks,
                        .sums = reinterpret_cast<__half*>(sums),
                        .row_count = row_count,
                        .row_capacity = operand.row_capacity,
                        .output_capacity = round_up(shape.outputs, wide_tile),
                        .stride = shape.padded_outputs(),
                        .line_count = shape.group_count() * (bytes ? 1 : 2),
-                       .scale = (bytes ? expanded_byte_scale : 1) / sum_headroom(operand),
+                       .scale = (!bytes               ? 1
+                                 : shape.sums_bytes() ? mul1_byte_scale
+                                                      : 1 / operand.peak()) /
+                                sum_headroom(operand),
                        .bytes = bytes};
   expand(queue, matrix, job, scratch);
   (queue.warp_groups ? multiply_expanded_by_warp_groups : multiply_expanded)(queue, job);

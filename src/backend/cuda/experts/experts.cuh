@@ -22,12 +22,28 @@ struct Mixture {
   ProductView routed, shared;
 };
 
-// `routing` are the router's products, and `norm` is the experts' input.
-Mixture run_experts(const Queue& queue, const Workspace& workspace, const ExpertConfig& config,
-                    const CudaExperts& experts, int row_count, const Products& routing, const Norm& norm);
+struct Router {
+  ProductView logits, shared_gate;
+};
+
+struct ExpertsCall {
+  const Workspace& workspace;
+  const Projector& projector;
+  ExpertConfig config;
+  const CudaExperts& experts;
+  int row_count;
+  Router router;
+  Norm norm;  // The experts' input.
+};
+
+// For narrow steps, and for wide ones.
+Mixture run_experts(const Queue& queue, const ExpertsCall& call);
+Mixture run_sorted_experts(const Queue& queue, const ExpertsCall& call);
 
 // prepare_norm, with a mixture to add.
 void prepare_norm(const Queue& queue, int row_count, const Mixture& mixture, const Norm& norm,
                   const Operands& operands);
+void prepare_sorted_norm(const Queue& queue, int row_count, const Mixture& mixture, const Norm& norm,
+                         const Operands& operands);
 
 }  // namespace pergola::cuda
