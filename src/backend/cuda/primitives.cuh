@@ -96,6 +96,11 @@ __device__ __forceinline__ void wait_at_barrier(int number) {
   asm volatile("barrier.sync %0, %1;" ::"r"(number), "r"(blockDim.x) : "memory");
 }
 
+// Into the L2 cache. Any address is safe.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)) : "memory");
+}
+
 // 16 bytes from global to shared memory, past the L1 cache.
 __device__ __forceinline__ void copy_async(uint32_t destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");

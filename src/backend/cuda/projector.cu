@@ -18,6 +18,12 @@ OperandView narrow_form(const DeviceMatrix& matrix, int row_count) {
   return form_of(matrix, round_up(row_count, narrow_rows), matrix.shape.sums_bytes());
 }
 
+OperandView fused_form(const DeviceMatrix& matrix, int row_count, bool allows_bytes) {
+  OperandView view = form_of(matrix, round_up(row_count, wide_tile), allows_bytes && matrix.shape.sums_bytes());
+  view.by_words = true;
+  return view;
+}
+
 OperandView placed(OperandView view, bool has_group_scales, std::span<std::byte>& space) {
   const size_t groups = static_cast<size_t>(view.row_capacity) * view.group_count;
   view.values = take(space, groups * group_size * (view.form == OperandForm::bytes ? 1 : 2));
@@ -57,7 +63,7 @@ void Projector::count_weights(const CudaProjection& projection) {
 InlineRouter Projector::inline_router(const CudaProjection& projection) const {
   const auto plain = [](const DeviceMatrix& matrix) { return matrix.shape.type == TensorType::f16; };
   const PackedShape& shape = projection.matrices[0].shape;
-  if (!projection.routes || !std::ranges::all_of(projection.matrices, plain) ||
+  if (1 == 0 || !projection.routes || !std::ranges::all_of(projection.matrices, plain) ||
       shape.tile_count() > InlineRouter::max_tiles)
     return {};
   return {projection.matrices[0].weights, projection.matrices[1].weights,
@@ -71,20 +77,20 @@ bool Projector::allows_bytes(const DeviceMatrix& matrix) const {
   return eight_bit_prefill_ && matrix.peaks != nullptr && (matrix.shape.rotated() || coarse_lead_ > 0);
 }
 
-OperandView Projector::wide_form(const DeviceMatrix& matrix, int row_count, bool fused) const {
+OperandView Projector::wide_form(const DeviceMatrix& matrix, int row_count) const {
   const bool bytes = allows_bytes(matrix);
-  const bool mul1 = matrix.shape.sums_bytes();
-  const int most = !bytes ? fused_rows_against_halves : mul1 ? fused_rows_in_bytes : fused_rows_against_bytes;
-  fused |= row_count <= most || matrix.shape.outputs <= fused_tile;
-  OperandView view = form_of(matrix, round_up(row_count, wide_tile), bytes && (mul1 || !fused));
-  view.by_words = fused;
-  return view;
+  const int most = !bytes                      ? fused_rows_against_halves
+                   : matrix.shape.sums_bytes() ? fused_rows_in_bytes
+                                               : fused_rows_against_bytes;
+  if (row_count <= most || matrix.shape.outputs <= fused_tile) return fused_form(matrix, row_count, bytes);
+  return form_of(matrix, round_up(row_count, wide_tile), bytes);
 }
 
-Operands Projector::fused_operands(std::span<const DeviceMatrix> matrices, int row_count, std::span<std::byte>& space,
-                                   std::span<std::byte>& scales) const {
-  return place_operands(matrices, space, &scales,
-                        [&](const DeviceMatrix& matrix) { return wide_form(matrix, row_count, true); });
+Operands Projector::fused_operands(std::span<const DeviceMatrix> matrices, int row_count, bool in_halves,
+                                   std::span<std::byte>& space, std::span<std::byte>& scales) const {
+  return place_operands(matrices, space, &scales, [&](const DeviceMatrix& matrix) {
+    return fused_form(matrix, row_count, !in_halves && allows_bytes(matrix));
+  });
 }
 
 Operands Projector::operands(const CudaProjection& projection, int row_count, bool wide) const {
@@ -92,7 +98,7 @@ Operands Projector::operands(const CudaProjection& projection, int row_count, bo
   std::span<std::byte> space = workspace_.operands;
   std::span<std::byte> scales = workspace_.row_scales;
   return place_operands(projection.matrices, space, wide ? &scales : nullptr, [&](const DeviceMatrix& matrix) {
-    return wide ? wide_form(matrix, row_count, false) : narrow_form(matrix, row_count);
+    return wide ? wide_form(matrix, row_count) : narrow_form(matrix, row_count);
   });
 }
 

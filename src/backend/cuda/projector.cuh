@@ -59,13 +59,13 @@ class Projector {
                     std::span<const int32_t> groups = {}) const;
 
   // Takes operands for the fused kernel from the front of `space`, and their row scales from that of `scales`.
-  Operands fused_operands(std::span<const DeviceMatrix> matrices, int row_count, std::span<std::byte>& space,
-                          std::span<std::byte>& scales) const;
+  Operands fused_operands(std::span<const DeviceMatrix> matrices, int row_count, bool in_halves,
+                          std::span<std::byte>& space, std::span<std::byte>& scales) const;
 
  private:
   InlineRouter inline_router(const CudaProjection& projection) const;
   bool allows_bytes(const DeviceMatrix& matrix) const;
-  OperandView wide_form(const DeviceMatrix& matrix, int row_count, bool fused) const;
+  OperandView wide_form(const DeviceMatrix& matrix, int row_count) const;
 
   Workspace workspace_;
   bool eight_bit_prefill_;

@@ -141,7 +141,7 @@ struct NormSource : RowSource {
 
   template <bool wide>
   struct Reader {
-    static constexpr int batch = wide ? wide_batch : 10;
+    static constexpr int batch = wide ? wide_batch : 14;
     bool adds;
     ProductReader product;
     NormGroup group;

@@ -91,7 +91,8 @@ __global__ void __launch_bounds__(1024) wide_rows_kernel(const __grid_constant__
   __syncthreads();
   await_inputs();
   const Operands& operands = job.operands;
-  const int row = 2 * blockIdx.x;
+  // Backwards, since the last rows of a product are still in the L2 cache, and the next one starts with the first.
+  const int row = 2 * (gridDim.x - 1 - blockIdx.x);
   bool both = row + 1 < job.row_count;
   int expert = 0;
   if (job.owners != nullptr) {

@@ -18,11 +18,6 @@ __device__ __forceinline__ uint2& lane_part(uint16_t* row) { return reinterpret_
 
 __device__ __forceinline__ uint4& lane_part(uint32_t* row) { return reinterpret_cast<uint4*>(row)[lane_index()]; }
 
-// Into the L2 cache. Any address is safe.
-__device__ __forceinline__ void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)) : "memory");
-}
-
 __device__ __forceinline__ HeadState& head_state(const DeltaLayer& layer, int slot, int head) {
   return reinterpret_cast<HeadState*>(layer.states.at(slot))[head];
 }

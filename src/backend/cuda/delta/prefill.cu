@@ -101,6 +101,9 @@ class Blocks {
 
 // Prepare -------------------------------------------------------------------------------------------------------------
 
+// Backwards, since the last rows of the product are still in the L2 cache, and the scan starts with the first.
+__device__ __forceinline__ int own_chunk() { return gridDim.y - 1 - blockIdx.y; }
+
 constexpr int max_prepare_warps = 8;
 constexpr int gram_stride = chunk_rows + 4;
 using Gram = float[chunk_rows][gram_stride];
@@ -112,7 +115,7 @@ __device__ __forceinline__ void convolve(const PrefillCall& call, int stream, in
   const int group = stream_group(call.layer.config, stream, head);
   const RowReader reader(call.mixed, group);
   const Taps taps = Taps::load(call.layer, group);
-  const int first_row = blockIdx.y * chunk_rows;
+  const int first_row = own_chunk() * chunk_rows;
   const int last_row = call.step.row_count - 1;
   if (call.mixed.half_precision) {
     const int row = min(first_row + lane_index(), last_row);
@@ -202,7 +205,7 @@ __device__ __forceinline__ float read_scalar(const ProductView& view, int row, i
 // inverse, so the forward substitution reads only the key head's own K K^T.
 __device__ __forceinline__ void weigh(const PrefillCall& call, int head, const Gram& key_gram, const Gram& query_gram) {
   const int lane = lane_index();
-  const int row = blockIdx.y * chunk_rows + lane;
+  const int row = own_chunk() * chunk_rows + lane;
   float beta = 0;
   float exponent = 0;
   if (row < call.step.row_count) {
@@ -216,7 +219,7 @@ __device__ __forceinline__ void weigh(const PrefillCall& call, int head, const G
     const float earlier = __shfl_up_sync(whole_warp, exponent, distance);
     if (lane >= distance) exponent += earlier;
   }
-  ChunkWeights& weights = call.values(blockIdx.y, head).weights;
+  ChunkWeights& weights = call.values(own_chunk(), head).weights;
   weights.decay_from_start[lane] = expf(exponent);
   weights.decay_to_end[lane] = expf(__shfl_sync(whole_warp, exponent, chunk_rows - 1) - exponent);
 
@@ -261,7 +264,7 @@ __global__ void __launch_bounds__(max_prepare_warps * 32, 2) prepare_kernel(cons
     const int head = value_head(max(task - value_stream, 0));
     std::byte* target = task == query_stream ? chunk.queries
                         : task == key_stream ? chunk.keys
-                                             : call.values(blockIdx.y, head).values;
+                                             : call.values(own_chunk(), head).values;
     convolve(call, min(task, int{value_stream}), head, target);
   }
   __syncthreads();
@@ -271,7 +274,7 @@ __global__ void __launch_bounds__(max_prepare_warps * 32, 2) prepare_kernel(cons
   }
   __syncthreads();
   if (warp < value_stream) {
-    auto* target = reinterpret_cast<uint4*>(&call.keys(blockIdx.y, blockIdx.x));
+    auto* target = reinterpret_cast<uint4*>(&call.keys(own_chunk(), blockIdx.x));
     for (unsigned i = threadIdx.x; i < sizeof(KeyChunk) / sizeof(uint4); i += value_stream * 32) {
       target[i] = reinterpret_cast<const uint4*>(&chunk)[i];
     }

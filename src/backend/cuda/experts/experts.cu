@@ -15,12 +15,19 @@ struct Tasks : Choices {
   }
 };
 
+// A stack of EXL3 scales, if the experts have them.
+struct ExpertScales {
+  const __half* values;
+  int count;  // For each expert.
+};
+
 // In this and the next kernel, a block's warps take the groups of one task, and index 1 is the shared expert's.
 struct SpreadJob {
   Router router;
   Tasks tasks;
   Norm norm;
   OperandView gates[2], ups[2];
+  ExpertScales later_scales[task_warps];
 };
 
 // Routes a row with a whole block, each of whose warps adds the many parts of one group of logits.
@@ -45,7 +52,7 @@ __device__ __forceinline__ Choice route_together(const SpreadJob& job, int row, 
 }
 
 // Prepares the operands of gate and up. Each block routes its row by itself, which saves a launch.
-__global__ void __launch_bounds__(32 * task_warps) spread_kernel(const __grid_constant__ SpreadJob job) {
+__global__ void __launch_bounds__(32 * task_warps, 1) spread_kernel(const __grid_constant__ SpreadJob job) {
   release_dependents();
   const int chosen = job.tasks.config.chosen;
   const int row = blockIdx.z;
@@ -58,9 +65,14 @@ __global__ void __launch_bounds__(32 * task_warps) spread_kernel(const __grid_co
   rehearse_and_run(job.tasks.rehearses, [&](bool live) {
     const float4 residual = norm.load(row);
     const float2 square_sums = load_square_sums(job.norm.square_sums, row, job.norm.width);
-    int expert = 0;
-    if (!shared || blockIdx.x == 0)
-      expert = __shfl_sync(whole_warp, route_together(job, row, shared, live).expert, choice);
+    Choice own = {};
+    if (!shared || blockIdx.x == 0) own = route_together(job, row, shared, live);
+    const int expert = shared ? 0 : __shfl_sync(whole_warp, own.expert, choice);
+    if (const ExpertScales& later = job.later_scales[warp_index()]; !shared) {
+      // The kernels after the products would otherwise wait for memory.
+      const int index = (blockIdx.x * 32 + lane_index()) * line_bytes / sizeof(__half);
+      if (index < later.count) prefetch(later.values + expert * later.count + index);
+    }
     if (group >= gate.group_count) return;
     const int scale_offset = expert * gate.group_count * group_size;
     const OperandWriter gate_writer(gate, group, scale_offset);
@@ -86,12 +98,13 @@ __global__ void __launch_bounds__(32 * task_warps) activate_kernel(const __grid_
   const int group = blockIdx.x * task_warps + uniform_warp_index();
   const OperandView& down = job.downs[shared];
   if (group >= down.group_count) return await_inputs();
+  // The choices were made before the last product let this kernel start.
+  const int expert = shared ? 0 : __ldcg(job.tasks.experts + row * chosen + choice);
+  const int scale_offset = expert * down.group_count * group_size;
+  const int place = job.tasks.place(row, choice);
+  ProductPair<4> pair(job.gates[shared], job.ups[shared], group, scale_offset);
+  const OperandWriter writer(down, group, scale_offset);
   rehearse_and_run(job.tasks.rehearses, [&](bool live) {
-    const int expert = live && !shared ? job.tasks.experts[row * chosen + choice] : 0;
-    const int scale_offset = expert * down.group_count * group_size;
-    const int place = job.tasks.place(row, choice);
-    ProductPair<4> pair(job.gates[shared], job.ups[shared], group, scale_offset);
-    const OperandWriter writer(down, group, scale_offset);
     pair.fetch(place);
     writer.write(place, pair.activated(), live);
   });
@@ -115,17 +128,15 @@ __global__ void __launch_bounds__(32 * (max_chosen + 1)) combine_kernel(const __
   const bool shared = choice == mixture.chosen;
   const NormGroup norm(job.norm, group);
   const OperandWriter writer(job.operands.views[min(choice, max_siblings - 1)], group);
+  const int index = row * mixture.chosen + min(choice, mixture.chosen);
+  const float weight = __ldcg(mixture.weights + index + row);
+  const int expert = choice < mixture.chosen ? __ldcg(mixture.experts + index) : 0;
+  const ProductReader reader(shared ? mixture.shared : mixture.routed, group, expert * mixture.routed.stride);
   rehearse_and_run(job.rehearses, [&](bool live) {
     auto& terms = passes[live];
     if (choice <= mixture.chosen) {
-      const int index = row * mixture.chosen + choice;
-      const int place = shared ? row : index;
-      const float weight = __ldcg(mixture.weights + index + row);
       const float4 residual = shared ? norm.load(row) : float4{};
-      const int scale_offset = live && !shared ? mixture.experts[index] * mixture.routed.stride : 0;
-      const ProductView& product = shared ? mixture.shared : mixture.routed;
-      const FetchedRow<3> fetched = ProductReader(product, group).fetch<3>(place);
-      terms[1 + choice][lane_index()] = ProductReader(product, group, scale_offset).finish(fetched) * weight;
+      terms[1 + choice][lane_index()] = reader.finish(reader.fetch<3>(shared ? row : index)) * weight;
       if (shared) terms[0][lane_index()] = residual;
     }
     __syncthreads();
@@ -148,13 +159,24 @@ Mixture run_experts(const Queue& queue, const ExpertsCall& call) {
   const auto task = [&](const std::array<DeviceMatrix, 2>& matrices, const OperandView* operands, int shared) {
     NarrowTask result = {.matrix = matrices[shared], .operand = operands[shared], .row_count = rows[shared]};
     if (shared == 0) result.experts = tasks.experts, result.experts_per_row = config.chosen;
+    result.experts_settled = &matrices == &experts.downs && true;
     return result;
   };
   const auto task_grid = [&](int group_count) {
     return Grid{dim3(divide_up(group_count, task_warps), config.chosen + 1, row_count), 32 * task_warps};
   };
 
-  SpreadJob spread = {router, tasks, norm};
+  const auto outputs_of = [](const DeviceMatrix& matrix) {
+    return ExpertScales{matrix.output_scales, matrix.shape.output_scale_count()};
+  };
+  const DeviceMatrix& down = experts.downs[0];
+  SpreadJob spread = {.router = router,
+                      .tasks = tasks,
+                      .norm = norm,
+                      .later_scales = {outputs_of(experts.gates[0]),
+                                       outputs_of(experts.ups[0]),
+                                       outputs_of(down),
+                                       {down.input_scales, down.shape.input_scale_count()}}};
   space = workspace.operands;
   for (int i = 0; i < 2; ++i) {
     spread.gates[i] = narrow_operand(experts.gates[i], rows[i], space);

@@ -34,27 +34,31 @@ struct Choice {
 // its precision, are the expert's number, so that one instruction finds the next best.
 __device__ __forceinline__ Choice choose(const Logits& logits, const ExpertConfig& config) {
   constexpr int number_mask = max_expert_groups * group_size - 1;
-  const auto reorder = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
-  int keys[4 * max_expert_groups];
+  // To the order of unsigned integers, and back.
+  const auto key_of = [](float logit) { return __float_as_uint(logit) ^ (__float_as_int(logit) >> 31 | 0x80000000); };
+  const auto logit_of = [](uint32_t key) { return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000)); };
+  uint32_t keys[4 * max_expert_groups];
 #pragma unroll
   for (int i = 0; i < 4 * max_expert_groups; ++i) {
     const float4 four = logits[i / 4];
     const float logit = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
     const int expert = i / 4 * group_size + 4 * lane_index() + i % 4;
-    keys[i] = expert < config.count ? (reorder(__float_as_int(logit)) | number_mask) - expert : INT_MIN;
+    keys[i] = expert < config.count ? (key_of(logit) | number_mask) - expert : 0;
   }
-  Choice mine = {0, -INFINITY};
+  uint32_t mine = 0;
+  uint32_t best = 0;
+#pragma unroll 1
   for (int choice = 0; choice < config.chosen; ++choice) {
-    int best = keys[0];
+    // Less the last best, with wrapping, the greatest key is the next below it.
+    uint32_t below[4] = {};
 #pragma unroll
-    for (int i = 1; i < 4 * max_expert_groups; ++i) best = max(best, keys[i]);
-    best = __reduce_max_sync(whole_warp, best);
-#pragma unroll
-    for (int& key : keys) key = key == best ? INT_MIN : key;
-    // Only broken logits can leave no key, and must not leave the stack.
-    if (lane_index() == choice) mine = {min(~best & number_mask, config.count - 1), __int_as_float(reorder(best))};
+    for (int i = 0; i < 4 * max_expert_groups; ++i) below[i % 4] = max(below[i % 4], keys[i] - best);
+    best += __reduce_max_sync(whole_warp, max(max(below[0], below[1]), max(below[2], below[3])));
+    if (lane_index() == choice) mine = best;
   }
-  return mine;
+  // Only broken logits can leave no key, and must not leave the stack.
+  return {min(static_cast<int>(~mine & number_mask), config.count - 1),
+          lane_index() < config.chosen ? logit_of(mine) : -INFINITY};
 }
 
 // Lane 0 gives `shared_logit`.

@@ -182,7 +182,8 @@ Mixture run_sorted_experts(const Queue& queue, const ExpertsCall& call) {
     std::array<FusedTask, 2 * count> tasks;
     Operands operands[2];
     for (int i = 0; i < 2; ++i) {
-      operands[i] = projector.fused_operands(matrices[i], rows[i], space, tables);
+      // With bytes in the down projections too, a mixture's error would pass a tenth of its quantization's.
+      operands[i] = projector.fused_operands(matrices[i], rows[i], count == 1, space, tables);
       prepare_wide(queue, rows[i], operands[i].views[0].group_count, source_of(i), operands[i], owners[i]);
       for (size_t j = 0; j < count; ++j) {
         tasks[i * count + j] = {matrices[i][j], operands[i].of_matrix(j), rows[i], i == 0 ? job.batches : nullptr,

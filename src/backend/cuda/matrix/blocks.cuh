@@ -1,7 +1,10 @@
 #pragma once
 
+#include <bit>
+
 #include "backend/cuda/matrix/packing.h"
 #include "backend/cuda/primitives.cuh"
+#include "formats/blocks.h"
 
 // The GGUF types. Each `decode` turns 32 consecutive weights of one output, from a block in shared memory, into half
 // precision. Most go by way of one byte per weight, which four at a time become halves in two permutes.
@@ -59,20 +62,36 @@ struct Affine {
 
 inline constexpr uint32_t low_nibbles = 0x0F0F0F0F;
 
+template <TensorType type>
+inline constexpr auto looked_up_words =
+    std::bit_cast<std::array<uint32_t, 4>>(type == TensorType::mxfp4 ? doubled_fp4_values : iq4_values);
+
 // Word i of the 32 codes that 16 bytes hold as 16 low nibbles, then 16 high ones.
 __device__ __forceinline__ uint32_t nibbles(const uint32_t (&words)[4], int i) {
   return words[i % 4] >> (i / 4 * 4) & low_nibbles;
 }
 
-// Looks 32 codes up, both of a byte at once, in a table that pair_table has made.
+// Looks 32 codes up. Half of them go two at a time through a table that pair_table has made, and half through byte
+// permutes, since either way alone would be slower than memory.
+template <TensorType type>
 __device__ __forceinline__ void look_up(const BlockView& block, const uint32_t (&words)[4], __half scale,
                                         HalfRun& weights) {
   const uint32_t table = shared_address(block.grid) + lane_index() % pair_copies * 4;
-  const __half2 scales = __half2half2(scale);
+  const Affine affine(scale, 128);
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
+  for (int i = 0; i < 8; ++i) {
     const uint32_t address = __dp4a(words[i / 4], uint32_t{4 * pair_copies} << (i % 4 * 8), table);
-    weights[i] = as_word(__hmul2(*static_cast<const __half2*>(__cvta_shared_to_generic(address)), scales));
+    weights[i] = as_word(__hmul2(*static_cast<const __half2*>(__cvta_shared_to_generic(address)), affine.scale));
+  }
+  constexpr auto values = looked_up_words<type>;
+  constexpr uint32_t to_unsigned = 0x80808080;
+#pragma unroll
+  for (int i = 4; i < 8; ++i) {
+    const uint32_t within = (words[i / 2] & 0x77777777) >> (i % 2 * 16);
+    const uint32_t which = ((words[i / 2] >> 1 & 0x44444444) | 0x32103210) >> (i % 2 * 16);
+    affine.apply(permute_bytes(permute_bytes(values[0] ^ to_unsigned, values[1] ^ to_unsigned, within),
+                               permute_bytes(values[2] ^ to_unsigned, values[3] ^ to_unsigned, within), which),
+                 weights, i);
   }
 }
 
@@ -120,10 +139,10 @@ __device__ __forceinline__ void decode_small_block(const BlockView& block, HalfR
     uint32_t words[4];
     block.read(0, words);
     if constexpr (type == iq4_nl) {
-      look_up(block, words, block.in_header<__half>(0), weights);
+      look_up<type>(block, words, block.in_header<__half>(0), weights);
     } else if constexpr (type == mxfp4) {
       const float half_scale = __uint_as_float(block.in_header<uint8_t>(0) << 23) / 2;
-      look_up(block, words, __float2half(half_scale), weights);
+      look_up<type>(block, words, __float2half(half_scale), weights);
     } else {
       constexpr bool has_minimum = type == q4_1 || type == q5_1;
       constexpr bool has_fifth_bit = type == q5_0 || type == q5_1;
@@ -270,7 +289,7 @@ __device__ __forceinline__ void decode_block(const BlockView& block, HalfRun& we
     block.read(16 * block.run, words);
     const uint2 head = block.in_header<uint2>(0);
     const int step = (head.y >> (4 * block.run) & 15) + (head.x >> (12 + 2 * block.run) & 48) - 32;
-    look_up(block, words, __float2half(__low2float(as_halves(head.x)) * step), weights);
+    look_up<type>(block, words, __float2half(__low2float(as_halves(head.x)) * step), weights);
   } else if constexpr (grid_bytes(type) != 0) {
     decode_grid_block<type>(block, weights);
   } else {

@@ -3,49 +3,39 @@
 #include <algorithm>
 #include <limits>
 
-#include "backend/cuda/matrix/formats.cuh"
-#include "backend/cuda/matrix/fused.cuh"
-#include "backend/cuda/matrix/warp_group.cuh"
+#include "backend/cuda/matrix/fused_feed.cuh"
 #include "backend/cuda/workspace.h"
 
 namespace pergola::cuda {
 namespace {
 
-constexpr int warp_count = fused_tile / tile_outputs;
-constexpr int thread_count = 32 * warp_count;
-constexpr int stage_count = 3;
-constexpr int stage_bytes = fused_tile * line_bytes;
+using namespace fused;
+
 constexpr int max_parts = 10;
 constexpr int swizzle_alignment = 1024;
 
-// A warp replaces a unit as soon as it has decoded it, and needs the next but one two lines later.
-constexpr int unit_buffers(bool bytes) { return bytes ? 2 : 1; }
-
-struct FusedJob {
-  const std::byte* weights;
-  const std::byte* grid;
-  const std::byte* rows;
-  const ExpertBatch* batches;
-  __half* sums;
-  size_t expert_bytes;
-  CodebookHash hash;
-  int format, grid_bytes, unit_bytes, unit_groups, unit_count, tile_count;
-  int row_count, row_capacity, stride, batch_count;
-  int end_block;  // The job's blocks end here.
-  float scale;
-};
-
 struct FusedLaunch {
   FusedJob jobs[max_siblings];
-  float4* parts;  // [part][block][fours_per_thread][thread]
+  float4* parts;  // [part][block][8 rows][tile of 16 outputs][thread]
+  uint32_t zero;
   int part_count;
+  int part_fours;  // Of a thread in one part.
 };
 
 // [tile of 16 outputs][8 rows][output g or g + 8][row 2t or 2t + 1], the last three as one index.
 template <typename Sum>
 using BlockSums = Sum[2][64];
 
-// sums += one line of the rows times the weights' words from `first` on.
+template <typename Sum>
+__device__ __forceinline__ void await_sums([[maybe_unused]] BlockSums<Sum>& sums) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  await_products<0>();
+#pragma unroll
+  for (int i = 0; i < 128; ++i) pin(sums[i / 64][i % 64]);
+#endif
+}
+
+// sums += one line of the rows times the weights' words from `first` on, once await_sums has returned.
 template <int first, typename Sum, typename Group>
 __device__ __forceinline__ void multiply_line(const Group& weights, uint32_t line, [[maybe_unused]] int row_count,
                                               BlockSums<Sum>& sums) {
@@ -58,9 +48,6 @@ __device__ __forceinline__ void multiply_line(const Group& weights, uint32_t lin
 #pragma unroll
   for (int i = 0; i < 8; ++i) multiply_rows(sums[i % 2], fragments[i / 2][i % 2], describe_rows(line) + i / 2 * 2);
   commit_products();
-  await_products<0>();
-#pragma unroll
-  for (int i = 0; i < 128; ++i) pin(sums[i / 64][i % 64]);
 #else
   const int lane = lane_index();
 #pragma unroll
@@ -81,23 +68,21 @@ __device__ __forceinline__ void multiply_line(const Group& weights, uint32_t lin
 #endif
 }
 
-inline constexpr int fours_per_thread = 32;
-
 // Where a thread's sum of that number lies in its block's tile, as (row, output).
 __device__ __forceinline__ int2 place_of_sum(int i) {
   return {2 * (lane_index() & 3) + i % 64 / 4 * 8 + i % 2,
           warp_index() * tile_outputs + lane_index() / 4 + i / 64 * 16 + i / 2 % 2 * 8};
 }
 
-// A part is whole tiles, in the order of the registers.
+// The number of the first sum of a part's four.
+constexpr int first_of_four(int four) { return four % 2 * 64 + four / 2 * 4; }
+
 template <typename Sum>
-__device__ __forceinline__ void store_part(float4* tile, int row_count, const BlockSums<Sum>& sums) {
+__device__ __forceinline__ void store_part(float4* part, int row_count, const BlockSums<Sum>& sums) {
 #pragma unroll
-  for (int i = 0; i < fours_per_thread; ++i) {
-    const Sum* four = &sums[i / 16][i % 16 * 4];
-    if (i % 16 * 8 < row_count)
-      tile[i * thread_count] = {static_cast<float>(four[0]), static_cast<float>(four[1]), static_cast<float>(four[2]),
-                                static_cast<float>(four[3])};
+  for (int i = 0; i < 32; ++i) {
+    const auto sum = [&](int j) { return static_cast<float>(sums[i % 2][first_of_four(i) % 64 + j]); };
+    if (i / 2 * 8 < row_count) part[i * thread_count] = {sum(0), sum(1), sum(2), sum(3)};
   }
 }
 
@@ -109,7 +94,7 @@ __device__ __forceinline__ void store_sums(const FusedJob& job, const ExpertBatc
   auto* tile = reinterpret_cast<__half(*)[fused_tile + 8]>(shared);
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < 4 * fours_per_thread; ++i) {
+  for (int i = 0; i < 128; ++i) {
     const int2 place = place_of_sum(i);
     tile[place.x][place.y] = __float2half(static_cast<float>(sums[i / 64][i % 64]) * job.scale);
   }
@@ -122,7 +107,7 @@ __device__ __forceinline__ void store_sums(const FusedJob& job, const ExpertBatc
 }
 
 struct BlockWork {
-  const FusedJob& job;
+  int job;  // Not a reference, which would be read through generic loads.
   int strip;
   ExpertBatch batch;
 };
@@ -135,15 +120,18 @@ __device__ __forceinline__ BlockWork find_work(const FusedLaunch& launch) {
   const int block = blockIdx.x - (index == 0 ? 0 : launch.jobs[index - 1].end_block);
   if (job.batches == nullptr) {
     const int first_row = block % job.batch_count * fused_tile;
-    return {job, block / job.batch_count, {0, first_row, min(job.row_count - first_row, fused_tile)}};
+    return {index, block / job.batch_count, {0, first_row, min(job.row_count - first_row, fused_tile)}};
   }
   await_inputs();
   const int strip_count = job.stride / fused_tile;
-  return {job, block % strip_count, job.batches[block / strip_count]};
+  // The shuffles tell the compiler that a warp stays together.
+  const int4 batch = reinterpret_cast<const int4*>(job.batches)[block / strip_count];
+  const auto uniform = [](int value) { return __shfl_sync(whole_warp, value, 0); };
+  return {index, block % strip_count, {uniform(batch.x), uniform(batch.y), uniform(batch.z)}};
 }
 
 __device__ __forceinline__ float4* part_of(const FusedLaunch& launch, int part) {
-  return launch.parts + (part * gridDim.x + blockIdx.x) * fours_per_thread * thread_count + threadIdx.x;
+  return launch.parts + (part * gridDim.x + blockIdx.x) * launch.part_fours * thread_count + threadIdx.x;
 }
 
 // blockIdx.y is the part of the inputs.
@@ -152,77 +140,56 @@ __global__ void __launch_bounds__(thread_count, 2) fused_kernel(const __grid_con
   extern __shared__ __align__(16) std::byte unaligned[];
   std::byte* shared = unaligned + (-shared_address(unaligned) & (swizzle_alignment - 1));
   release_dependents();
-  auto [job, strip, batch] = find_work(launch);
+  const auto [index, strip, batch] = find_work(launch);
+  const FusedJob& job = launch.jobs[index];
   if (batch.row_count == 0) return;
 
-  constexpr int buffers = unit_buffers(bytes);
-  constexpr int group_lines = bytes ? 1 : 2;
-  const int warp = uniform_warp_index();
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr bool overlaps =
+      bytes;  // A group is decoded while the last is multiplied, where there are registers for both.
+#else
+  constexpr bool overlaps = false;
+#endif
   const int first_unit = blockIdx.y * job.unit_count / gridDim.y;
   const int end_unit = (blockIdx.y + 1) * job.unit_count / gridDim.y;
-  const uint32_t ring = shared_address(shared);
-  std::byte* grid = shared + stage_count * stage_bytes;
-  std::byte* units = grid + job.grid_bytes + warp * buffers * job.unit_bytes;
-  // A warp past the last tile repeats that one, for sums that nobody reads.
-  const int tile = min(strip * warp_count + warp, job.tile_count - 1);
-  const std::byte* weights = job.weights + batch.expert * job.expert_bytes;
-  const auto fetch_unit = [&](int unit) {
-    if (unit >= end_unit) return;
-    copy_range(shared_address(units + unit % buffers * job.unit_bytes),
-               weights + size_t{unit_index(tile, unit, job.tile_count, job.unit_count)} * job.unit_bytes,
-               job.unit_bytes, lane_index(), 32);
-  };
-  const int first_line = first_unit * job.unit_groups * group_lines;
-  int lines_left = (end_unit - first_unit) * job.unit_groups * group_lines;
-  const std::byte* rows =
-      job.rows + (static_cast<size_t>(first_line) * job.row_capacity + batch.first_row) * line_bytes + 16 * threadIdx.x;
-  const auto fetch_line = [&](int stage) {
-    const int wanted = lines_left-- > 0 ? batch.row_count * line_bytes - 16 * static_cast<int>(threadIdx.x) : 0;
-#pragma unroll
-    for (int byte = 0; byte < stage_bytes; byte += 16 * thread_count) {
-      if (byte < wanted) copy_async(ring + stage * stage_bytes + 16 * threadIdx.x + byte, rows + byte);
-    }
-    rows += job.row_capacity * line_bytes;
-  };
-  copy_range(shared_address(grid), job.grid, job.grid_bytes, threadIdx.x, thread_count);
-  for (int i = 0; i < buffers; ++i) fetch_unit(first_unit + i);
-  await_inputs();
-  for (int stage = 0; stage < stage_count - 1; ++stage) {
-    fetch_line(stage);
-    commit_copies();
-  }
-
-  int stage = stage_count - 1;
-  // Waits for the next line, and starts to replace the last.
-  const auto advance = [&] {
-    await_copies<stage_count - 2>();
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    fence_shared_writes();
-#endif
-    __syncthreads();
-    fetch_line(stage);
-    stage = stage + 1 == stage_count ? 0 : stage + 1;
-    return ring + stage * stage_bytes;
-  };
+  Feed feed(job, batch, strip, first_unit, end_unit, job.unit_groups * (bytes ? 1 : 2), shared);
   BlockSums<std::conditional_t<bytes, int, float>> sums = {};
+  using Group = std::conditional_t<bytes, ByteGroup, HalfGroup>;
+  Group multiplied = {};
 #pragma unroll 1
   for (int unit = first_unit, group = 0; unit < end_unit;) {
-    const uint32_t line = advance();
-    std::conditional_t<bytes, ByteGroup, HalfGroup> decoded;
-    decode_group(job.format, {units + unit % buffers * job.unit_bytes, grid, group, job.hash}, decoded);
-    if (++group == job.unit_groups) {
-      __syncwarp();
-      fetch_unit(unit++ + buffers);
-      group = 0;
+    uint32_t line = overlaps ? 0 : feed.next_line();
+    Group decoded;
+    if (feed.has_tile()) {
+      decode_group(job.format, {feed.unit(), shared + stage_count * stage_bytes, group, job.hash}, decoded);
+    } else {
+      // Nobody reads this warp's sums. Zeros would be set ahead of the branch, for every warp.
+#pragma unroll
+      for (int i = 0; i < sizeof(Group) / 4; ++i)
+        asm volatile("mov.b32 %0, 0;" : "=r"(decoded[i % 2][i / 2 % 2][i / 4]));
     }
-    commit_copies();
-    multiply_line<0>(decoded, line, batch.row_count, sums);
+    if (++group == job.unit_groups) feed.replace_unit(), group = 0, ++unit;
+    Feed::end_line();
+    if constexpr (overlaps) {
+      await_sums(sums);
+      line = feed.next_line();
+      // This is a copy. Reading the old words keeps the assembler from decoding into them while they are in use.
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        uint32_t& word = multiplied[i / 16][i / 8 % 2][i % 8];
+        word = (word & launch.zero) | decoded[i / 16][i / 8 % 2][i % 8];
+      }
+    }
+    multiply_line<0>(overlaps ? multiplied : decoded, line, batch.row_count, sums);
     if constexpr (!bytes) {
-      const uint32_t second = advance();
-      commit_copies();
-      multiply_line<8>(decoded, second, batch.row_count, sums);
+      await_sums(sums);
+      line = feed.next_line();
+      Feed::end_line();
+      multiply_line<8>(decoded, line, batch.row_count, sums);
     }
+    if constexpr (!overlaps) await_sums(sums);
   }
+  await_sums(sums);
   if (gridDim.y > 1) return store_part(part_of(launch, blockIdx.y), batch.row_count, sums);
   store_sums(job, batch, strip, sums, shared);
 }
@@ -230,9 +197,10 @@ __global__ void __launch_bounds__(thread_count, 2) fused_kernel(const __grid_con
 // blockIdx.y is the number of a thread's four sums.
 __global__ void add_parts_kernel(const __grid_constant__ FusedLaunch launch) {
   release_dependents();
-  const auto [job, strip, batch] = find_work(launch);
+  const auto [index, strip, batch] = find_work(launch);
+  const FusedJob& job = launch.jobs[index];
   await_inputs();
-  if (place_of_sum(4 * blockIdx.y).x >= batch.row_count) return;
+  if (place_of_sum(first_of_four(blockIdx.y)).x >= batch.row_count) return;
   float4 total = {};
 #pragma unroll
   for (int part = 0; part < max_parts; ++part) {
@@ -241,15 +209,22 @@ __global__ void add_parts_kernel(const __grid_constant__ FusedLaunch launch) {
   const float sums[4] = {total.x, total.y, total.z, total.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int2 place = place_of_sum(4 * blockIdx.y + i);
+    const int2 place = place_of_sum(first_of_four(blockIdx.y) + i);
     if (place.x < batch.row_count)
       job.sums[(batch.first_row + place.x) * job.stride + strip * fused_tile + place.y] =
           __float2half(sums[i] * job.scale);
   }
 }
 
-FusedJob describe(const FusedTask& task) {
+constexpr int fixed_bytes = swizzle_alignment + stage_count * stage_bytes;
+
+FusedJob describe(const Queue& queue, const FusedTask& task) {
   const PackedShape& shape = task.matrix.shape;
+  const bool bytes = task.operand.form == OperandForm::bytes;
+  const int room = std::min(queue.shared_bytes_limit - 1024, 111 << 10) - fixed_bytes - grid_bytes(shape.type);
+  const int unit_buffers = queue.bulk_copies ? std::min(room / (warp_count * shape.unit_bytes()), +max_unit_buffers)
+                           : bytes           ? 2
+                                             : 1;
   return {.weights = task.matrix.weights,
           .grid = task.matrix.grid,
           .rows = task.operand.values,
@@ -262,17 +237,18 @@ FusedJob describe(const FusedTask& task) {
           .unit_groups = shape.unit_groups(),
           .unit_count = shape.unit_count(),
           .tile_count = shape.tile_count(),
+          .unit_buffers = unit_buffers,
           .row_count = task.row_count,
           .row_capacity = task.operand.row_capacity,
           .stride = shape.padded_outputs(),
           .batch_count = task.batches != nullptr ? task.batch_count : divide_up(task.row_count, fused_tile),
-          .scale = (task.operand.form == OperandForm::bytes ? mul1_byte_scale : 1) / sum_headroom(task.operand)};
+          .scale = (bytes ? mul1_byte_scale : 1) / sum_headroom(task.operand)};
 }
 
 // Into how many parts the inputs are best cut. Times are counted in groups.
-int choose_parts(int block_count, int group_count, int resident_blocks, int most) {
-  constexpr double start_and_end = 3;
-  constexpr double part_of_a_tile = 0.04;  // Written, and read again.
+int choose_parts(int block_count, int group_count, int part_fours, int resident_blocks, int most) {
+  const double start_and_end = 4;
+  const double part_of_a_tile = 0.001 * part_fours;  // Written, and read again.
   int best = 1;
   double least = std::numeric_limits<double>::infinity();
   for (int parts = 1; parts <= most; ++parts) {
@@ -294,7 +270,7 @@ void multiply_alike(const Queue& queue, std::span<const FusedTask> tasks, bool b
   int most_parts = max_parts;
   for (const FusedTask& task : tasks) {
     if ((task.operand.form == OperandForm::bytes) != bytes) continue;
-    FusedJob& job = work.jobs[count++] = describe(task);
+    FusedJob& job = work.jobs[count++] = describe(queue, task);
     job.end_block = block_count += job.batch_count * (job.stride / fused_tile);
     job.sums = take<__half>(space, static_cast<size_t>(job.row_count) * job.stride);
     *task.product = {.sums = job.sums,
@@ -302,18 +278,20 @@ void multiply_alike(const Queue& queue, std::span<const FusedTask> tasks, bool b
                      .half_precision = true,
                      .output_count = task.matrix.shape.outputs,
                      .output_scales = task.matrix.output_scales};
-    weight_bytes = std::max(weight_bytes, job.grid_bytes + warp_count * unit_buffers(bytes) * job.unit_bytes);
+    weight_bytes = std::max(weight_bytes, job.grid_bytes + warp_count * job.unit_buffers * job.unit_bytes);
     most_parts = std::min(most_parts, task.batches != nullptr ? 1 : job.unit_count);
   }
   if (count == 0) return;
-  const int shared_bytes = swizzle_alignment + stage_count * stage_bytes + weight_bytes;
+  work.part_fours = 2 * divide_up(std::min(work.jobs[0].row_count, +fused_tile), 8);
+  const int shared_bytes = fixed_bytes + weight_bytes;
   const int resident_blocks = queue.multiprocessor_count * (2 * shared_bytes < queue.shared_bytes_limit ? 2 : 1);
-  most_parts = std::min<size_t>(most_parts, scratch.size() / (sizeof(float) * fused_tile * fused_tile) / block_count);
-  work.part_count =
-      choose_parts(block_count, work.jobs[0].unit_count * work.jobs[0].unit_groups, resident_blocks, most_parts);
+  most_parts =
+      std::min<size_t>(most_parts, scratch.size() / (sizeof(float4) * work.part_fours * thread_count) / block_count);
+  work.part_count = choose_parts(block_count, work.jobs[0].unit_count * work.jobs[0].unit_groups, work.part_fours,
+                                 resident_blocks, most_parts);
   launch(queue, bytes ? fused_kernel<true> : fused_kernel<false>,
          {dim3(block_count, work.part_count), thread_count, shared_bytes}, work);
-  if (work.part_count > 1) launch(queue, add_parts_kernel, {dim3(block_count, fours_per_thread), thread_count}, work);
+  if (work.part_count > 1) launch(queue, add_parts_kernel, {dim3(block_count, work.part_fours), thread_count}, work);
 }
 
 }  // namespace

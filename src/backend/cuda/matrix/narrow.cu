@@ -16,7 +16,7 @@ namespace {
 constexpr int ring_target_bytes = 4096;
 
 // From here on, a second block on each multiprocessor gains more than its extra parts cost.
-constexpr size_t large_weight_count = 60'000'000;
+constexpr size_t large_weight_count = 30'000'000;
 // Longer products hold the next kernel back, so that its first loads do not delay the kernel before them.
 constexpr int short_input_count = 2048;
 
@@ -28,6 +28,7 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   job.operand = task.operand.values;
   job.group_scales = task.operand.group_scales;
   job.experts = task.experts;
+  job.experts_settled = task.experts_settled;
   job.groups = task.groups;
   job.expert_bytes = shape.weight_bytes();
   job.hash = codebook_hash(shape.codebook);
@@ -41,6 +42,7 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
         (std::min(queue.shared_bytes_limit, 112 << 10) - ring_barrier_bytes - job.grid_bytes) / narrow_warps;
     const int wanted = std::clamp(ring_target_bytes / shape.unit_bytes(), 1, max_ring_stages);
     job.stage_count = std::min(std::max(wanted, 2), room / shape.unit_bytes());
+    if (task.experts != nullptr) job.stage_count = std::min(2, room / shape.unit_bytes());
     job.early_stages = task.experts == nullptr ? wanted : job.stage_count;
   }
   job.stored_tiles = shape.tile_count();
@@ -116,7 +118,9 @@ int count_parts(const NarrowJob& job) {
 
 void multiply_narrow(const Queue& queue, std::span<const NarrowTask> tasks, std::span<std::byte> sums,
                      std::span<ProductView> products) {
-  NarrowLaunch launch = {.releases_late = tasks[0].matrix.shape.inputs > short_input_count};
+  // Whatever follows a product that waits for its experts may then read them at once.
+  const bool awaits_experts = tasks[0].experts != nullptr && !tasks[0].experts_settled;
+  NarrowLaunch launch = {.releases_late = awaits_experts || tasks[0].matrix.shape.inputs > short_input_count};
   const std::span<NarrowJob> jobs(launch.jobs, tasks.size());
   for (size_t i = 0; i < tasks.size(); ++i) jobs[i] = describe(queue, tasks[i]);
   share_card(queue, tasks, jobs);

@@ -17,7 +17,8 @@ struct NarrowTask {
 
   // Device memory. If set, the matrix is a stack, and this has each row's expert.
   const int32_t* experts = nullptr;
-  int experts_per_row = 0;  // How many a token uses, which sets each one's share of the card.
+  bool experts_settled = false;  // They were written before this kernel could start.
+  int experts_per_row = 0;       // How many a token uses, which sets each one's share of the card.
 
   // Device memory. If set, only these groups of outputs are computed, side by side.
   const int32_t* groups = nullptr;

@@ -33,6 +33,7 @@ struct NarrowJob {
   int strip_count, team_count, batch_blocks, batch_rows;
   int end_block;  // The job's blocks end here.
   int row_count, row_capacity, stride, part_count, part_stride;
+  bool experts_settled;
 };
 
 struct NarrowLaunch {

@@ -62,7 +62,8 @@ __device__ __forceinline__ void multiply_range(const NarrowJob& job, WarpRange r
     Sums totals = {};
 #pragma unroll 1
     for (int left = unit_count; left > 0; --left) {
-#pragma unroll 1
+      // Finer types are bound by memory, and unrolled they would run out of registers.
+#pragma unroll(Format::shape.coarse() ? 2 : 1)
       for (int group = 0; group < unit_groups; ++group) {
         const auto operand = ahead ? std::exchange(next, stream.next()) : stream.next();
         accumulate(Format({ring.front(), grid, group, job.hash}), operand, totals);
@@ -103,8 +104,8 @@ __global__ void __maxnreg__(row_tiles == 1 ? 104 : 128) narrow_kernel(const __gr
     commit_copies();
   }
   if (job.experts != nullptr) {
-    await_inputs();
-    range.weights += __shfl_sync(whole_warp, job.experts[batch], 0) * job.expert_bytes;
+    if (!job.experts_settled) await_inputs();
+    range.weights += __shfl_sync(whole_warp, __ldcg(job.experts + batch), 0) * job.expert_bytes;
   }
   visit_format(job.format, [&](auto format) __attribute__((always_inline)) {
     using Format = typename decltype(format)::type;

@@ -12,10 +12,21 @@ template <int element_bytes, int row_tiles>
 struct OperandGroup {
   uint4 pieces[row_tiles][2 * element_bytes];
   float2 scales[row_tiles][2];
+  uint32_t ones;  // In half precision, unknown to the compiler.
 
   __device__ __forceinline__ uint32_t word(int rows, int piece, int index) const {
     const uint4& words = pieces[rows][piece];
     return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+  }
+
+  // A word filled with one of the lane's inputs.
+  __device__ __forceinline__ uint32_t repeated(int rows, int input) const {
+    const int byte = input * element_bytes;
+    const uint32_t inputs = word(rows, byte / 16, byte / 4 % 4);
+    if constexpr (element_bytes == 1) return __byte_perm(inputs, 0, 0x1111 * (byte % 4));
+    // A multiplication does it without the integer unit, which limits the codebooks that need this.
+    return as_word(
+        __hmul2(input % 2 == 0 ? __low2half2(as_halves(inputs)) : __high2half2(as_halves(inputs)), as_halves(ones)));
   }
 };
 
@@ -38,6 +49,7 @@ class OperandStream {
   // After the last group this reads the next part of the workspace, to no effect.
   __device__ __forceinline__ OperandGroup<element_bytes, row_tiles> next() {
     OperandGroup<element_bytes, row_tiles> group;
+    group.ones = ones_;
 #pragma unroll
     for (int i = 0; i < row_tiles; ++i) {
 #pragma unroll
@@ -54,6 +66,7 @@ class OperandStream {
   const uint4* values_[row_tiles];
   const float2* scales_;
   uint32_t value_step_, scale_step_;
+  uint32_t ones_ = held(0x3C003C00);
 };
 
 template <int row_tiles>
@@ -68,31 +81,36 @@ __device__ __forceinline__ void accumulate(const Format& format, const OperandGr
                                            Totals<row_tiles>& totals) {
   const auto& scales = operand.scales;
   std::conditional_t<element_bytes == 1, int, float> sums[2][row_tiles][4] = {};
-  if constexpr (element_bytes == 1) {
-    // A mul1 weight is affine in the sum of its hash's bytes. Against inputs repeated four times, the tensor core
-    // takes that sum and the dot product at once.
+  if constexpr (Format::shape.rotated()) {
+    // A mul1 weight is affine in the sum of its hash's bytes, and the other codebooks' is the sum of two halves.
+    // Against repeated inputs, the tensor core takes that sum and the dot product at once.
 #pragma unroll
     for (int piece = 0; piece < 2; ++piece) {
       uint32_t hashes[2][2][16];
-      format.hashes(0, piece, hashes[0]);
-      format.hashes(1, piece, hashes[1]);
+      format.hashes(piece, hashes);
 #pragma unroll
       for (int i = 0; i < 16; i += 2) {
 #pragma unroll
         for (int rows = 0; rows < row_tiles; ++rows) {
-          const uint32_t inputs = operand.word(rows, piece, i / 4);
-          const uint32_t first = __byte_perm(inputs, 0, 0x1111 * (i % 4));
-          const uint32_t second = __byte_perm(inputs, 0, 0x1111 * (i % 4 + 1));
+          const uint32_t first = operand.repeated(rows, 16 * piece + i);
+          const uint32_t second = operand.repeated(rows, 16 * piece + i + 1);
 #pragma unroll
           for (int tile = 0; tile < 2; ++tile) {
             const auto& h = hashes[tile];
-            mma_mixed_bytes(sums[tile][rows], {h[0][i], h[1][i], h[0][i + 1], h[1][i + 1]}, first, second);
+            if constexpr (element_bytes == 1) {
+              mma_mixed_bytes(sums[tile][rows], {h[0][i], h[1][i], h[0][i + 1], h[1][i + 1]}, first, second);
+            } else {
+              mma_half(sums[tile][rows],
+                       {summands_of(h[0][i]), summands_of(h[1][i]), summands_of(h[0][i + 1]), summands_of(h[1][i + 1])},
+                       first, second);
+            }
           }
         }
       }
     }
 #pragma unroll
-    for (int i = 0; i < 2 * row_tiles; ++i) totals.offsets[i / 2][i % 2] += scales[i / 2][i % 2].y;
+    for (int i = 0; i < 2 * row_tiles && element_bytes == 1; ++i)
+      totals.offsets[i / 2][i % 2] += scales[i / 2][i % 2].y;
   } else {
 #pragma unroll
     for (int tile = 0; tile < 2; ++tile) {
@@ -128,11 +146,10 @@ __device__ __forceinline__ void accumulate(const Format& format, const OperandGr
 #pragma unroll
   for (int piece = 0; piece < 2; ++piece) {
     uint32_t hashes[2][2][16];
-    format.hashes(0, piece, hashes[0]);
-    format.hashes(1, piece, hashes[1]);
+    format.hashes(piece, hashes);
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const uint32_t input = __byte_perm(operand.word(0, piece, i / 4), 0, 0x1111 * (i % 4));
+      const uint32_t input = operand.repeated(0, 16 * piece + i);
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[j] = dot_mixed_bytes(hashes[j / 2][j % 2][i], input, sums[j]);
     }

@@ -32,9 +32,9 @@ inline constexpr int fused_tile = 128;         // The rows and the outputs of a 
 inline constexpr int wide_tile = 256;          // Both sides of a wide product are padded to this many rows.
 
 // The fused kernel decodes the weights again for each tile of rows. Beyond so many rows, expanding them once is faster.
-inline constexpr int fused_rows_against_bytes = 384;
+inline constexpr int fused_rows_against_bytes = 320;
 inline constexpr int fused_rows_in_bytes = 768;
-inline constexpr int fused_rows_against_halves = 1536;
+inline constexpr int fused_rows_against_halves = 768;
 
 // A unit holds its blocks' bodies row by row, then their headers: the few bytes that would spoil the bodies' alignment.
 struct BlockHeader {

@@ -38,6 +38,12 @@ class Trellis {
     hash_all(stream, result, std::make_integer_sequence<int, 32>());
   }
 
+  // The same for both tiles.
+  __device__ __forceinline__ void hashes(int part, uint32_t (&result)[2][2][16]) const {
+    hashes(0, part, result[0]);
+    hashes(1, part, result[1]);
+  }
+
  private:
   static constexpr int run_words = (half_bits + 1) / 2;
 
@@ -86,6 +92,13 @@ class Trellis {
   CodebookHash hash_;
 };
 
+// The two halves whose sum is an mcg or 3inst weight.
+__device__ __forceinline__ uint32_t summands_of(uint32_t hash) {
+  uint32_t masked;  // (hash & 0x8FFF8FFF) ^ 0x3B603B60, which the compiler would make two instructions.
+  asm("lop3.b32 %0, %1, 0x8FFF8FFF, 0x3B603B60, 0x6A;" : "=r"(masked) : "r"(hash));
+  return masked;
+}
+
 // The weights of two hashes, in half precision.
 template <bool mul1>
 __device__ __forceinline__ uint32_t codebook_pair(uint32_t first, uint32_t second) {
@@ -94,13 +107,8 @@ __device__ __forceinline__ uint32_t codebook_pair(uint32_t first, uint32_t secon
     const uint32_t sums = __dp4a(first, 0x01010101U, 0x64006400U + (__dp4a(second, 0x01010101U, 0U) << 16));
     return as_word(__hfma2(as_halves(sums), as_halves(0x1EEE1EEE), as_halves(0xC931C931)));
   } else {
-    const auto mask = [](uint32_t hash) {
-      uint32_t masked;  // (hash & 0x8FFF8FFF) ^ 0x3B603B60, which the compiler would make two instructions.
-      asm("lop3.b32 %0, %1, 0x8FFF8FFF, 0x3B603B60, 0x6A;" : "=r"(masked) : "r"(hash));
-      return masked;
-    };
-    first = mask(first);
-    second = mask(second);
+    first = summands_of(first);
+    second = summands_of(second);
     return as_word(
         __hadd2(as_halves(__byte_perm(first, second, 0x5410)), as_halves(__byte_perm(first, second, 0x7632))));
   }

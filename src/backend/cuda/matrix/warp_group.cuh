@@ -47,9 +47,10 @@ __device__ __forceinline__ void copy_bulk(uint32_t destination, const void* sour
       : "memory");
 }
 
-// The same for bytes that are read once, and should not push others out of the L2 cache.
+inline constexpr uint64_t evict_first = 0x12F0000000000000;  // What createpolicy gives, without its register.
+
+// copy_bulk for bytes that are read once, and should not push others out of the L2 cache.
 __device__ __forceinline__ void copy_bulk_once(uint32_t destination, const void* source, int bytes, uint32_t barrier) {
-  constexpr uint64_t evict_first = 0x12F0000000000000;  // What createpolicy gives, without its register.
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(destination),
