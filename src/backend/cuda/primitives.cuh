@@ -37,6 +37,15 @@ __device__ __forceinline__ float4 unpack_halves(uint2 words) {
   return {low.x, low.y, high.x, high.y};
 }
 
+// Bits that order as the numbers do.
+__device__ __forceinline__ uint32_t to_ordered(float value) {
+  const uint32_t bits = __float_as_uint(value);
+  return bits ^ (static_cast<int32_t>(bits) >> 31 | 0x80000000U);
+}
+__device__ __forceinline__ float from_ordered(uint32_t bits) {
+  return __uint_as_float(bits ^ (static_cast<int32_t>(~bits) >> 31 | 0x80000000U));
+}
+
 // Over aligned runs of `lanes` lanes; every lane gets the result.
 template <int lanes = 32>
 __device__ __forceinline__ float warp_sum(float value) {

@@ -63,7 +63,7 @@ void Projector::count_weights(const CudaProjection& projection) {
 InlineRouter Projector::inline_router(const CudaProjection& projection) const {
   const auto plain = [](const DeviceMatrix& matrix) { return matrix.shape.type == TensorType::f16; };
   const PackedShape& shape = projection.matrices[0].shape;
-  if (1 == 0 || !projection.routes || !std::ranges::all_of(projection.matrices, plain) ||
+  if (!projection.routes || !std::ranges::all_of(projection.matrices, plain) ||
       shape.tile_count() > InlineRouter::max_tiles)
     return {};
   return {projection.matrices[0].weights, projection.matrices[1].weights,

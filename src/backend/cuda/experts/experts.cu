@@ -159,7 +159,7 @@ Mixture run_experts(const Queue& queue, const ExpertsCall& call) {
   const auto task = [&](const std::array<DeviceMatrix, 2>& matrices, const OperandView* operands, int shared) {
     NarrowTask result = {.matrix = matrices[shared], .operand = operands[shared], .row_count = rows[shared]};
     if (shared == 0) result.experts = tasks.experts, result.experts_per_row = config.chosen;
-    result.experts_settled = &matrices == &experts.downs && true;
+    result.experts_settled = &matrices == &experts.downs;
     return result;
   };
   const auto task_grid = [&](int group_count) {

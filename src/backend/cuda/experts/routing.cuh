@@ -34,16 +34,13 @@ struct Choice {
 // its precision, are the expert's number, so that one instruction finds the next best.
 __device__ __forceinline__ Choice choose(const Logits& logits, const ExpertConfig& config) {
   constexpr int number_mask = max_expert_groups * group_size - 1;
-  // To the order of unsigned integers, and back.
-  const auto key_of = [](float logit) { return __float_as_uint(logit) ^ (__float_as_int(logit) >> 31 | 0x80000000); };
-  const auto logit_of = [](uint32_t key) { return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000)); };
   uint32_t keys[4 * max_expert_groups];
 #pragma unroll
   for (int i = 0; i < 4 * max_expert_groups; ++i) {
     const float4 four = logits[i / 4];
     const float logit = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
     const int expert = i / 4 * group_size + 4 * lane_index() + i % 4;
-    keys[i] = expert < config.count ? (key_of(logit) | number_mask) - expert : 0;
+    keys[i] = expert < config.count ? (to_ordered(logit) | number_mask) - expert : 0;
   }
   uint32_t mine = 0;
   uint32_t best = 0;
@@ -58,7 +55,7 @@ __device__ __forceinline__ Choice choose(const Logits& logits, const ExpertConfi
   }
   // Only broken logits can leave no key, and must not leave the stack.
   return {min(static_cast<int>(~mine & number_mask), config.count - 1),
-          lane_index() < config.chosen ? logit_of(mine) : -INFINITY};
+          lane_index() < config.chosen ? from_ordered(mine) : -INFINITY};
 }
 
 // Lane 0 gives `shared_logit`.

@@ -130,7 +130,13 @@ __global__ void __launch_bounds__(expand_warps * 32, 4) expand_kernel(const __gr
     for (int part = 0; part < job.unit_groups; ++part) {
       const int group = within / width * job.unit_groups + part;
       std::conditional_t<target == Target::mul1_bytes, ByteGroup, HalfGroup> weights;
-      decode_group(job.format, {units + i * job.unit_bytes, shared, part, job.hash}, weights);
+      const UnitGroup source = {units + i * job.unit_bytes, shared, part, job.hash};
+      if constexpr (target == Target::mul1_bytes) {
+        visit_byte_format(job.format,
+                          [&](auto format) { decode_bytes(typename decltype(format)::type(source), weights); });
+      } else {
+        decode_halves(job.format, source, weights);
+      }
       if constexpr (target == Target::scaled_bytes) {
         store_scaled(job, tile, group, weights);
       } else {

@@ -109,8 +109,7 @@ __device__ __forceinline__ void visit_format(int number, const Visitor& visitor)
 using HalfGroup = HalfRun[2][2];
 using ByteGroup = uint32_t[2][2][8];
 
-// These choose the format for each group, which keeps the code around them the same for all.
-__device__ __forceinline__ void decode_group(int format, const UnitGroup& group, HalfGroup& weights) {
+__device__ __forceinline__ void decode_halves(int format, const UnitGroup& group, HalfGroup& weights) {
   visit_format(format, [&](auto identity) __attribute__((always_inline)) {
     const typename decltype(identity)::type decoder(group);
     decoder.halves(0, weights[0]);
@@ -118,24 +117,28 @@ __device__ __forceinline__ void decode_group(int format, const UnitGroup& group,
   });
 }
 
-// Only for coarse mul1.
-__device__ __forceinline__ void decode_group(int format, const UnitGroup& group, ByteGroup& weights) {
-  visit_format(format, [&](auto identity) __attribute__((always_inline)) {
-    using Format = typename decltype(identity)::type;
-    if constexpr (Format::shape.sums_bytes() && Format::shape.coarse()) {
-      const Format decoder(group);
-#pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        uint32_t hashes[2][16];
-        decoder.hashes(part / 2, part % 2, hashes);
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          weights[part / 2][i / 4][part % 2 * 4 + i % 4] = mul1_bytes(hashes[i / 4] + i % 4 * 4);
-      }
+// visit_format for those that decode straight to bytes: the coarse rates of mul1.
+template <typename Visitor>
+__device__ __forceinline__ void visit_byte_format(int number, const Visitor& visitor) {
+  visit_format(number, [&](auto identity) __attribute__((always_inline)) {
+    constexpr PackedShape shape = decltype(identity)::type::shape;
+    if constexpr (shape.sums_bytes() && shape.coarse()) {
+      visitor(identity);
     } else {
       __builtin_unreachable();
     }
   });
+}
+
+template <int half_bits>
+__device__ __forceinline__ void decode_bytes(const TrellisFormat<half_bits, true>& format, ByteGroup& weights) {
+#pragma unroll
+  for (int part = 0; part < 4; ++part) {
+    uint32_t hashes[2][16];
+    format.hashes(part / 2, part % 2, hashes);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) weights[part / 2][i / 4][part % 2 * 4 + i % 4] = mul1_bytes(hashes[i / 4] + i % 4 * 4);
+  }
 }
 
 // Starts to copy a multiple of 16 bytes to shared memory, as one of `threads`.

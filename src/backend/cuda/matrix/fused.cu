@@ -134,64 +134,86 @@ __device__ __forceinline__ float4* part_of(const FusedLaunch& launch, int part) 
   return launch.parts + (part * gridDim.x + blockIdx.x) * launch.part_fours * thread_count + threadIdx.x;
 }
 
+// The format is chosen anew for each group, which keeps the code of all forty small.
+__device__ __forceinline__ void multiply_halves(const FusedJob& job, Feed& feed, int unit_count, int row_count,
+                                                const std::byte* grid, BlockSums<float>& sums) {
+#pragma unroll 1
+  for (int group = 0; unit_count > 0;) {
+    uint32_t line = feed.next_line();
+    HalfGroup decoded;
+    if (feed.has_tile()) {
+      decode_halves(job.format, {feed.unit(), grid, group, job.hash}, decoded);
+    } else {
+      // Nobody reads this warp's sums. Plain zeros would be set ahead of the branch, for every warp.
+#pragma unroll
+      for (int i = 0; i < 64; ++i) asm volatile("mov.b32 %0, 0;" : "=r"(decoded[i % 2][i / 2 % 2][i / 4]));
+    }
+    if (++group == job.unit_groups) feed.replace_unit(), group = 0, --unit_count;
+    Feed::end_line();
+    multiply_line<0>(decoded, line, row_count, sums);
+    await_sums(sums);
+    line = feed.next_line();
+    Feed::end_line();
+    multiply_line<8>(decoded, line, row_count, sums);
+    await_sums(sums);
+  }
+}
+
+// On Hopper a unit is decoded while the last is multiplied, for which halves would take too many registers.
+template <typename Format>
+__device__ __forceinline__ void multiply_bytes(Feed& feed, int unit_count, int row_count,
+                                               [[maybe_unused]] uint32_t zero, BlockSums<int>& sums) {
+  ByteGroup weights = {};
+#pragma unroll 1
+  for (; unit_count > 0; --unit_count) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    ByteGroup decoded;
+    decode_bytes(Format({feed.unit()}), decoded);
+    feed.replace_unit();
+    await_sums(sums);
+    const uint32_t line = feed.next_line();
+    // This is a copy. Reading the old words keeps the assembler from decoding into them while they are in use.
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      uint32_t& word = weights[i / 16][i / 8 % 2][i % 8];
+      word = (word & zero) | decoded[i / 16][i / 8 % 2][i % 8];
+    }
+#else
+    const uint32_t line = feed.next_line();
+    decode_bytes(Format({feed.unit()}), weights);
+    feed.replace_unit();
+    Feed::end_line();
+#endif
+    multiply_line<0>(weights, line, row_count, sums);
+  }
+  await_sums(sums);
+}
+
 // blockIdx.y is the part of the inputs.
 template <bool bytes>
 __global__ void __launch_bounds__(thread_count, 2) fused_kernel(const __grid_constant__ FusedLaunch launch) {
   extern __shared__ __align__(16) std::byte unaligned[];
   std::byte* shared = unaligned + (-shared_address(unaligned) & (swizzle_alignment - 1));
   release_dependents();
-  const auto [index, strip, batch] = find_work(launch);
-  const FusedJob& job = launch.jobs[index];
-  if (batch.row_count == 0) return;
+  const BlockWork work = find_work(launch);
+  const FusedJob& job = launch.jobs[work.job];
+  const int row_count = work.batch.row_count;
+  if (row_count == 0) return;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr bool overlaps =
-      bytes;  // A group is decoded while the last is multiplied, where there are registers for both.
-#else
-  constexpr bool overlaps = false;
-#endif
   const int first_unit = blockIdx.y * job.unit_count / gridDim.y;
-  const int end_unit = (blockIdx.y + 1) * job.unit_count / gridDim.y;
-  Feed feed(job, batch, strip, first_unit, end_unit, job.unit_groups * (bytes ? 1 : 2), shared);
+  const int unit_count = (blockIdx.y + 1) * job.unit_count / gridDim.y - first_unit;
+  Feed feed(job, work.batch, work.strip, first_unit, first_unit + unit_count, job.unit_groups * (bytes ? 1 : 2),
+            shared);
   BlockSums<std::conditional_t<bytes, int, float>> sums = {};
-  using Group = std::conditional_t<bytes, ByteGroup, HalfGroup>;
-  Group multiplied = {};
-#pragma unroll 1
-  for (int unit = first_unit, group = 0; unit < end_unit;) {
-    uint32_t line = overlaps ? 0 : feed.next_line();
-    Group decoded;
-    if (feed.has_tile()) {
-      decode_group(job.format, {feed.unit(), shared + stage_count * stage_bytes, group, job.hash}, decoded);
-    } else {
-      // Nobody reads this warp's sums. Zeros would be set ahead of the branch, for every warp.
-#pragma unroll
-      for (int i = 0; i < sizeof(Group) / 4; ++i)
-        asm volatile("mov.b32 %0, 0;" : "=r"(decoded[i % 2][i / 2 % 2][i / 4]));
-    }
-    if (++group == job.unit_groups) feed.replace_unit(), group = 0, ++unit;
-    Feed::end_line();
-    if constexpr (overlaps) {
-      await_sums(sums);
-      line = feed.next_line();
-      // This is a copy. Reading the old words keeps the assembler from decoding into them while they are in use.
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        uint32_t& word = multiplied[i / 16][i / 8 % 2][i % 8];
-        word = (word & launch.zero) | decoded[i / 16][i / 8 % 2][i % 8];
-      }
-    }
-    multiply_line<0>(overlaps ? multiplied : decoded, line, batch.row_count, sums);
-    if constexpr (!bytes) {
-      await_sums(sums);
-      line = feed.next_line();
-      Feed::end_line();
-      multiply_line<8>(decoded, line, batch.row_count, sums);
-    }
-    if constexpr (!overlaps) await_sums(sums);
+  if constexpr (bytes) {
+    visit_byte_format(job.format, [&](auto format) __attribute__((always_inline)) {
+      multiply_bytes<typename decltype(format)::type>(feed, unit_count, row_count, launch.zero, sums);
+    });
+  } else {
+    multiply_halves(job, feed, unit_count, row_count, shared + stage_count * stage_bytes, sums);
   }
-  await_sums(sums);
-  if (gridDim.y > 1) return store_part(part_of(launch, blockIdx.y), batch.row_count, sums);
-  store_sums(job, batch, strip, sums, shared);
+  if (gridDim.y > 1) return store_part(part_of(launch, blockIdx.y), row_count, sums);
+  store_sums(job, work.batch, work.strip, sums, shared);
 }
 
 // blockIdx.y is the number of a thread's four sums.
@@ -247,7 +269,7 @@ FusedJob describe(const Queue& queue, const FusedTask& task) {
 
 // Into how many parts the inputs are best cut. Times are counted in groups.
 int choose_parts(int block_count, int group_count, int part_fours, int resident_blocks, int most) {
-  const double start_and_end = 4;
+  constexpr double start_and_end = 4;
   const double part_of_a_tile = 0.001 * part_fours;  // Written, and read again.
   int best = 1;
   double least = std::numeric_limits<double>::infinity();

@@ -119,7 +119,7 @@ class Feed {
   __device__ __forceinline__ void fetch_line(int stage) {
     const uint32_t destination = lines_ + stage * stage_bytes;
 #if __CUDA_ARCH__ >= 900
-    if (lines_left_ > 0 && uniform_warp_index() == 0 && elect_lane()) {
+    if (lines_left_ > 0 && leads_ && elect_lane()) {
       expect_bytes(line_barriers_ + 8 * stage, line_size_);
       copy_bulk(destination, rows_, line_size_, line_barriers_ + 8 * stage);
     }
@@ -141,6 +141,7 @@ class Feed {
   int line_size_, lines_left_, units_left_;
   uint32_t unit_step_;
   bool has_tile_;
+  bool leads_ = uniform_warp_index() == 0;
   uint32_t line_barriers_ = 0, unit_barriers_ = 0;
   int stage_ = stage_count - 1, buffer_ = 0;
   uint32_t line_phase_ = 1, unit_phase_ = 1;  // Each turns once before its first wait.

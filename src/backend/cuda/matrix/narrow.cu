@@ -16,7 +16,9 @@ namespace {
 constexpr int ring_target_bytes = 4096;
 
 // From here on, a second block on each multiprocessor gains more than its extra parts cost.
-constexpr size_t large_weight_count = 30'000'000;
+constexpr size_t large_weight_count = 60'000'000;
+// Or from half of that, if they are no more than a norm fetches at once.
+constexpr int cheap_part_count = 13;
 // Longer products hold the next kernel back, so that its first loads do not delay the kernel before them.
 constexpr int short_input_count = 2048;
 
@@ -42,7 +44,6 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
         (std::min(queue.shared_bytes_limit, 112 << 10) - ring_barrier_bytes - job.grid_bytes) / narrow_warps;
     const int wanted = std::clamp(ring_target_bytes / shape.unit_bytes(), 1, max_ring_stages);
     job.stage_count = std::min(std::max(wanted, 2), room / shape.unit_bytes());
-    if (task.experts != nullptr) job.stage_count = std::min(2, room / shape.unit_bytes());
     job.early_stages = task.experts == nullptr ? wanted : job.stage_count;
   }
   job.stored_tiles = shape.tile_count();
@@ -69,7 +70,8 @@ int block_budget(const Queue& queue, std::span<const NarrowTask> tasks, std::spa
     weights += static_cast<size_t>(shape.outputs) * shape.inputs;
     two_fit &= 2 * shared_bytes_of(jobs[i], shape) + 1024 <= queue.shared_bytes_limit;
   }
-  const int each = two_fit && weights > large_weight_count ? 2 : 1;
+  const bool cheap = tasks.size() == 1 && 2 * queue.multiprocessor_count / jobs[0].strip_count <= cheap_part_count;
+  const int each = two_fit && weights > large_weight_count / (cheap ? 2 : 1) ? 2 : 1;
   return std::min(each * queue.multiprocessor_count, +max_narrow_blocks);
 }
 

@@ -137,12 +137,26 @@ __device__ __forceinline__ void accumulate(const Format& format, const OperandGr
 // longer than the four dot products that replace it here. Lane (g, t) keeps output 8t + g.
 struct LoneTotals {
   float sum, offset;
+  int pending[4];  // The last group's sums. Adding them during the next hides the shuffles.
+  float pending_scale;
+
+  __device__ __forceinline__ float settled_sum() const {
+    // A lane adds what its partner has of one of two sums, and gives up the other.
+    const auto trade = [](int low, int high, int distance) {
+      const bool upper = (lane_index() & distance) != 0;
+      return (upper ? high : low) + __shfl_xor_sync(whole_warp, upper ? low : high, distance);
+    };
+    const int own = trade(trade(pending[0], pending[2], 2), trade(pending[1], pending[3], 2), 1);
+    return fmaf(static_cast<float>(own), pending_scale, sum);
+  }
 };
 
 template <typename Format>
 __device__ __forceinline__ void accumulate(const Format& format, const OperandGroup<1, 1>& operand,
                                            LoneTotals& totals) {
-  int sums[4] = {};
+  totals = {.sum = totals.settled_sum(),
+            .offset = totals.offset + operand.scales[0][0].y,
+            .pending_scale = operand.scales[0][0].x};
 #pragma unroll
   for (int piece = 0; piece < 2; ++piece) {
     uint32_t hashes[2][2][16];
@@ -151,17 +165,10 @@ __device__ __forceinline__ void accumulate(const Format& format, const OperandGr
     for (int i = 0; i < 16; ++i) {
       const uint32_t input = operand.repeated(0, 16 * piece + i);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j] = dot_mixed_bytes(hashes[j / 2][j % 2][i], input, sums[j]);
+      for (int j = 0; j < 4; ++j)
+        totals.pending[j] = dot_mixed_bytes(hashes[j / 2][j % 2][i], input, totals.pending[j]);
     }
   }
-  // A lane adds what its partner has of one of two sums, and gives up the other.
-  const auto trade = [](int low, int high, int distance) {
-    const bool upper = (lane_index() & distance) != 0;
-    return (upper ? high : low) + __shfl_xor_sync(whole_warp, upper ? low : high, distance);
-  };
-  const int sum = trade(trade(sums[0], sums[2], 2), trade(sums[1], sums[3], 2), 1);
-  totals.sum = fmaf(static_cast<float>(sum), operand.scales[0][0].x, totals.sum);
-  totals.offset += operand.scales[0][0].y;
 }
 
 template <int row_tiles>
@@ -171,8 +178,9 @@ __device__ __forceinline__ const Totals<row_tiles>& in_tiles(const Totals<row_ti
 
 __device__ __forceinline__ Totals<1> in_tiles(const LoneTotals& lone) {
   Totals<1> totals = {.offsets = {{lone.offset}}};
+  const float sum = lone.settled_sum();
 #pragma unroll
-  for (int j = 0; j < 4; ++j) totals.sums[j / 2][0][j % 2 * 2] = __shfl_sync(whole_warp, lone.sum, j, 4);
+  for (int j = 0; j < 4; ++j) totals.sums[j / 2][0][j % 2 * 2] = __shfl_sync(whole_warp, sum, j, 4);
   return totals;
 }
 

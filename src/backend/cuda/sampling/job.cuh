@@ -93,15 +93,6 @@ __device__ __forceinline__ float noisy(float logit, const DeviceDraw& draw, Toke
   return __fsub_rn(logit, logf(-logf(noise_uniform(draw.seed, draw.position, token))));
 }
 
-// Bits that order as the numbers do.
-__device__ __forceinline__ uint32_t to_ordered(float value) {
-  const uint32_t bits = __float_as_uint(value);
-  return bits ^ (static_cast<int32_t>(bits) >> 31 | 0x80000000U);
-}
-__device__ __forceinline__ float from_ordered(uint32_t bits) {
-  return __uint_as_float(bits ^ (static_cast<int32_t>(~bits) >> 31 | 0x80000000U));
-}
-
 __device__ __forceinline__ float warp_max(float value) {
   return from_ordered(__reduce_max_sync(whole_warp, to_ordered(value)));
 }
