@@ -183,7 +183,7 @@ void ModelHost::replace(const std::shared_ptr<Waiter>& waiter) {
       }
       if (old) spdlog::info("unloading {}", old->card()->name);
       old.reset();
-      // The next engine's thread gets another of the allocator's arenas, and would never reuse what this one freed.
+      // The next engine's thread may get another of the allocator's arenas, and would never reuse what this one freed.
       malloc_trim(0);
       if (target) loaded = std::make_unique<LoadedModel>(files, *target);
     } catch (const DeviceError& error) {

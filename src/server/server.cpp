@@ -1,5 +1,6 @@
 #include "server/server.h"
 
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <nlohmann/json.hpp>
@@ -10,6 +11,11 @@
 
 namespace pergola::server {
 namespace {
+
+// The C library would give the connections' threads up to eight heaps for each core, and each heap keeps what its
+// largest request took.
+constexpr int heap_count = 4;
+constexpr std::chrono::seconds trim_interval{5};
 
 // Clients differ on whether a base address holds /v1, and some end up with it twice.
 std::string route_path(std::string_view requested) {
@@ -93,11 +99,13 @@ struct Server::State {
 
   const ServerSettings settings;
   std::vector<Route> routes;
+  std::chrono::steady_clock::time_point next_trim;
   ModelHost models;
   http::Listener listener;  // Last, so that it stops before what its handlers use is gone.
 };
 
 Server::Server(ServerSettings settings) : state_(std::make_unique<State>(std::move(settings))) {
+  mallopt(M_ARENA_MAX, heap_count);
   const AccessSettings& access = state_->settings.access;
   if (!state_->listener.loopback() && access.api_keys.empty() && !access.no_auth) {
     fail("--host {} would let other machines in: set --api-key, or say --no-auth", state_->settings.host);
@@ -122,6 +130,10 @@ std::optional<EngineStatus> Server::status() const { return state_->models.statu
 void Server::tend() {
   if (const std::string failure = state_->models.device_failure(); !failure.empty()) throw DeviceError(failure);
   if (state_->settings.sleep_after.count() > 0) state_->models.sleep_if_idle(state_->settings.sleep_after);
+  if (const auto now = std::chrono::steady_clock::now(); now >= state_->next_trim) {
+    malloc_trim(0);
+    state_->next_trim = now + trim_interval;
+  }
 }
 
 void Server::stop(std::chrono::milliseconds grace) { state_->listener.stop(grace); }

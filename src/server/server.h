@@ -53,7 +53,8 @@ class Server {
   // Nothing while no model is loaded.
   std::optional<EngineStatus> status() const;
 
-  // Call it about once a second. It puts an idle model to sleep, and throws DeviceError once a device has failed.
+  // Call it about once a second, from one thread. It puts an idle model to sleep, gives freed memory back to the
+  // system, and throws DeviceError once a device has failed.
   void tend();
   // Takes no more requests, gives running ones `grace` to finish, and ends the rest with an error that they can retry.
   void stop(std::chrono::milliseconds grace);

@@ -2,9 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <vector>
 
+#include "core/mapped_memory.h"
 #include "core/numeric.h"
 
 namespace pergola {
@@ -24,7 +24,7 @@ struct CacheEntry {
 
   // Its bytes are in at least one of these places.
   int device_index = -1;
-  std::unique_ptr<std::byte[]> host;
+  MappedMemory host;
   bool on_disk = false;
 
   int users = 0;  // Running requests. It is never evicted while it has any.

@@ -8,8 +8,6 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/huge_pages.h"
-
 namespace pergola {
 namespace {
 
@@ -111,8 +109,8 @@ bool CacheStore::copy_to_host(CacheEntry& entry, const Record& source, Ranking l
     erase_if_gone(*victim);
   }
   if (entry.erased || host_bytes_ + bytes > host_limit_) return false;
-  entry.host = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  prefer_huge_pages(entry.host.get(), bytes);
+  entry.host = map_memory(bytes);
+  if (!entry.host) return false;
   host_bytes_ += bytes;
   source.download({entry.host.get(), bytes});
   return true;
