@@ -10,6 +10,7 @@
 
 #include "core/strings.h"
 #include "text/call_reader.h"
+#include "text/time_allowance.h"
 #include "text/tokenizer.h"
 #include "text/tool_set.h"
 
@@ -58,6 +59,7 @@ std::string with_prefixed_rules(std::string_view grammar, const std::string& pre
   };
   std::string result;
   while (!grammar.empty()) {
+    TimeAllowance::check();
     size_t length = std::max<size_t>(1, std::ranges::find_if_not(grammar, is_in_name) - grammar.begin());
     if (grammar[0] == '"' || grammar[0] == '[') {
       const char closer = grammar[0] == '"' ? '"' : ']';
@@ -194,6 +196,8 @@ bool is_enforced(std::string_view key, const Value& value, Loosening loosening) 
 }
 
 Value loosen(const Value& schema, Loosening loosening, size_t& parts) {
+  TimeAllowance::check();
+  if (parts > most_schema_parts) return Dictionary();
   if (schema.is_list()) {
     Value::List items;
     for (const Value& item : schema.as_list()) items.push_back(loosen(item, loosening, parts));
@@ -279,6 +283,9 @@ std::string with_escapes_in_bounded_strings(const std::string& grammar) {
 }
 
 Value loosened(const Value& schema, Loosening loosening) {
+  if (loosening == Loosening::outer_type) {
+    return schema["type"].is_string() ? Dictionary{{"type", schema["type"]}} : Dictionary();
+  }
   size_t parts = 0;
   const Value result = loosen(schema, loosening, parts);
   return parts <= most_schema_parts ? result : Value();

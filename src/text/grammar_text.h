@@ -27,9 +27,10 @@ std::string with_escapes_in_bounded_strings(const std::string& grammar);
 enum class Loosening : uint8_t {
   large_bounds,  // Drops the bounds, patterns and lists that are large enough to make masks slow.
   all_details,   // Keeps only the structure, types and listed values.
+  outer_type,    // Keeps only the JSON type of the whole.
 };
 
-// Undefined for a schema with too many parts to compile safely.
+// Undefined for a schema with too many parts to compile safely, which `outer_type` never leaves.
 Value loosened(const Value& schema, Loosening loosening);
 
 }  // namespace pergola

@@ -9,13 +9,19 @@
 
 namespace pergola {
 
+// The input is sound, but asks for too much.
+class TooCostly : public Error {
+ public:
+  using Error::Error;
+};
+
 // Limits the processor time of a series of calls that poll check() as they work: together they may take `burst`
 // seconds more than `income` seconds each. Time that the thread spends waiting for a processor does not count.
 class TimeAllowance {
  public:
   TimeAllowance(double burst, double income) : burst_(burst), income_(income), left_(burst) {}
 
-  // Throws Error from inside `work` once the allowance is spent.
+  // Throws TooCostly from inside `work` once the allowance is spent.
   template <typename Work>
   auto spend(const Work& work) {
     const Call call(*this);
@@ -25,7 +31,7 @@ class TimeAllowance {
   static void check() {
     if (running_ == nullptr || ++running_->polls_ % polls_per_reading != 0) return;
     running_->charge();
-    if (running_->left_ < 0) fail("it takes too long to match, most likely because it is very ambiguous");
+    if (running_->left_ < 0) throw TooCostly("it takes too long, as it is very large or very ambiguous");
   }
 
  private:

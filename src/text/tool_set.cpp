@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "core/error.h"
@@ -14,15 +15,25 @@ namespace {
 using Kind = Value::Kind;
 
 constexpr size_t longest_scalar = 64;
+// A reference costs what it names, so a short list of tools could ask for any amount of work.
+constexpr size_t most_expanded_mebibytes = 32;
 
 const Value::List& list_or_nothing(const Value& value) {
   static const Value::List nothing;
   return value.is_list() ? value.as_list() : nothing;
 }
 
+void charge(const Value& branch, size_t& expanded_bytes) {
+  for (const char* key : {"$ref", "type", "enum", "const", "required"}) expanded_bytes += branch[key].weight();
+  if (expanded_bytes <= most_expanded_mebibytes << 20) return;
+  throw RequestError("tools", fmt::format("tools hold more than {} MiB of types and listed values, with each $ref "
+                                          "written out",
+                                          most_expanded_mebibytes));
+}
+
 // Visits a schema and those that it names through $ref, anyOf, oneOf and allOf. References may form cycles.
 template <typename Visit>
-void for_each_branch(const Value& root, const Value& schema, const Visit& visit) {
+void for_each_branch(const Value& root, const Value& schema, size_t& expanded_bytes, const Visit& visit) {
   constexpr size_t most_branches = 256;
   std::vector<const Value*> branches = {&schema};
   const auto add = [&](const Value& branch) {
@@ -32,6 +43,7 @@ void for_each_branch(const Value& root, const Value& schema, const Visit& visit)
   };
   for (size_t visited = 0; visited < branches.size();) {
     const Value& branch = *branches[visited++];
+    charge(branch, expanded_bytes);
     bool refers = branch["$ref"].is_string();
     if (refers) {
       const Value* target = &root;
@@ -41,7 +53,8 @@ void for_each_branch(const Value& root, const Value& schema, const Visit& visit)
       add(*target);
     }
     for (const char* keyword : {"anyOf", "oneOf", "allOf"}) {
-      for (const Value& option : list_or_nothing(branch[keyword])) add(option);
+      for (const Value& option : list_or_nothing(branch[keyword]) | std::views::take(most_branches - branches.size()))
+        add(option);
       refers = refers || branch[keyword].is_list();
     }
     visit(branch, refers);
@@ -58,10 +71,10 @@ void allow(ValueTypes& types, std::string_view name) {
   types.object |= name == "object" || name == "dict" || name == "dictionary";
 }
 
-Parameter read_parameter(const Value& root, const std::string& name, const Value& schema) {
+Parameter read_parameter(const Value& root, const std::string& name, const Value& schema, size_t& expanded_bytes) {
   Parameter parameter{.name = name, .types = {}, .schema = schema};
   bool all_listed = true;
-  for_each_branch(root, schema, [&](const Value& branch, bool refers) {
+  for_each_branch(root, schema, expanded_bytes, [&](const Value& branch, bool refers) {
     const Value::List choices =
         branch["const"].is_defined() ? Value::List{branch["const"]} : list_or_nothing(branch["enum"]);
     for (const Value& choice : choices) allow(parameter.types, choice.kind_name());
@@ -81,13 +94,13 @@ Parameter read_parameter(const Value& root, const std::string& name, const Value
   return parameter;
 }
 
-Tool read_tool(const Value& function) {
+Tool read_tool(const Value& function, size_t& expanded_bytes) {
   const Value& schema = function["parameters"];
   Tool tool{.name = function["name"].as_string(), .schema = schema};
   std::unordered_set<std::string_view> required;
   std::unordered_set<std::string_view> seen;
   bool in_union = false;
-  for_each_branch(schema, schema, [&](const Value& branch, bool /*refers*/) {
+  for_each_branch(schema, schema, expanded_bytes, [&](const Value& branch, bool /*refers*/) {
     for (const Value& name : list_or_nothing(branch["required"])) {
       if (name.is_string() && !in_union) required.insert(name.as_string());
     }
@@ -95,7 +108,7 @@ Tool read_tool(const Value& function) {
     if (!branch["properties"].is_dictionary()) return;
     tool.lists_parameters = true;
     for (const auto& [name, property] : branch["properties"].as_dictionary()) {
-      if (seen.insert(name).second) tool.parameters.push_back(read_parameter(schema, name, property));
+      if (seen.insert(name).second) tool.parameters.push_back(read_parameter(schema, name, property, expanded_bytes));
     }
   });
   for (Parameter& parameter : tool.parameters) parameter.required = required.contains(parameter.name);
@@ -136,12 +149,13 @@ const Parameter* Tool::find(std::string_view parameter) const {
 }
 
 ToolSet::ToolSet(const Value::List& definitions) {
+  size_t expanded_bytes = 0;
   for (const Value& definition : definitions) {
     const Value& function = definition["function"].is_defined() ? definition["function"] : definition;
     if (!function["name"].is_string() || !function["name"].truthy()) {
       throw RequestError("tools", fmt::format("tools[{}] has no name", tools_.size()));
     }
-    tools_.push_back(read_tool(function));
+    tools_.push_back(read_tool(function, expanded_bytes));
   }
 }
 

@@ -47,7 +47,8 @@ struct Tool {
 
 class ToolSet {
  public:
-  // Throws RequestError for a definition without a name. Of a schema, it uses what it understands.
+  // Throws RequestError for a definition without a name, or for references that expand past a limit. Of a schema, it
+  // uses what it understands.
   explicit ToolSet(const Value::List& definitions);
 
   const std::vector<Tool>& tools() const { return tools_; }

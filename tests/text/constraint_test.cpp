@@ -1,5 +1,6 @@
 #include "text/constraint.h"
 
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <random>
@@ -104,6 +105,16 @@ TEST(Constraints, StartWhereThinkingEnds) {
   EXPECT_TRUE(allows(person, "<think>Hm</think>" + answer, mimo));
   EXPECT_TRUE(allows(person, answer, mimo));
   EXPECT_TRUE(allows(person, answer.substr(3), {.answer_prefix = answer.substr(0, 3)}));
+}
+
+TEST(Constraints, AreCopiedWithTheirPlace) {
+  const ReplyFormat format{.answer_prefix = R"({"name": "a", "age")"};
+  Constraint first(compiler().compile(person, format), format);
+  Constraint second(first);
+  const Mask before = mask_of(first);
+  ASSERT_TRUE(first.accept(small_tokenizer().encode(":")[0]));
+  EXPECT_NE(mask_of(first), before);
+  EXPECT_EQ(mask_of(second), before);
 }
 
 TEST(Constraints, AreUnchangedByDraftsThatAreTakenBack) {
@@ -280,6 +291,53 @@ TEST(Constraints, RefuseWhatWouldExhaustTheStackOrTheMemory) {
     EXPECT_THAT([&] { compiler().compile(shape, {}); },
                 ::testing::ThrowsMessage<RequestError>(::testing::HasSubstr("more than")));
   }
+}
+
+std::string repeated(const std::string& text, int count) {
+  std::string result;
+  while (count-- > 0) result += text;
+  return result;
+}
+
+// Each is within every limit of size, and would keep XGrammar's compiler busy for many times the limit.
+TEST(Constraints, GiveUpOnWhatTakesLongToCompile) {
+  std::string root = "root ::= \"a\"";
+  std::string rules;
+  for (int index = 0; index < 3000; ++index) {
+    root += " r" + std::to_string(index);
+    rules += fmt::format("\nr{0} ::= Regex(\"{1}{0}\")", index, repeated("(.{99}a){9}", 4));
+  }
+  EXPECT_THAT([&] { compiler().compile({Kind::gbnf, root + rules}, {}); },
+              ::testing::ThrowsMessage<RequestError>(::testing::HasSubstr("too long")));
+
+  Value::List items = {Dictionary{{"type", "string"}}};
+  for (int index = 0; index < 1500; ++index) {
+    items.emplace_back(
+        Dictionary{{"type", "string"}, {"pattern", repeated("(.{0,100}a){0,100}", 4) + std::to_string(index)}});
+  }
+  const Value list = Dictionary{{"type", "array"}, {"prefixItems", items}};
+  const auto allows_start = [](const OutputShape& shape, const ReplyFormat& format, const std::string& start) {
+    Constraint constraint(compiler().compile(shape, format), format);
+    return std::ranges::all_of(small_tokenizer().encode(start), [&](Token token) { return constraint.accept(token); });
+  };
+  EXPECT_TRUE(allows_start(schema(to_json(list)), {}, R"(["a")"));
+  EXPECT_FALSE(allows_start(schema(to_json(list)), {}, "[1"));
+  const Value tool = Dictionary{{"name", "f"}, {"parameters", Dictionary{{"properties", Dictionary{{"a", list}}}}}};
+  const ReplyFormat format{.call_syntax = CallSyntax::bare_xml,
+                           .tools = std::make_shared<ToolSet>(Value::List{tool}),
+                           .tool_choice = {ToolChoice::Kind::required}};
+  EXPECT_TRUE(allows_start({}, format, R"(<tool_call><function=f><parameter=a>["a")"));
+}
+
+TEST(Constraints, RefuseToolsWhoseReferencesMultiply) {
+  const auto tools = [](int count) {
+    Dictionary properties;
+    while (count-- > 0) properties.set(std::to_string(count), Dictionary{{"$ref", "#/list"}});
+    const Dictionary parameters{{"properties", properties}, {"list", Dictionary{{"enum", Value::List(10'000, "a")}}}};
+    return Value::List{Dictionary{{"name", "f"}, {"parameters", parameters}}};
+  };
+  EXPECT_EQ(ToolSet(tools(100)).tools()[0].parameters.size(), 100U);
+  EXPECT_THROW(ToolSet{tools(100'000)}, RequestError);
 }
 
 TEST(Constraints, AnswerMutatedGrammarsWithMasksOrAnError) {

@@ -11,8 +11,7 @@ namespace pergola::server {
 
 class GrammarConstraint final : public TokenConstraint {
  public:
-  GrammarConstraint(std::shared_ptr<const Grammar> grammar, const ReplyFormat& format)
-      : constraint_(std::move(grammar), format) {}
+  explicit GrammarConstraint(Constraint constraint) : constraint_(std::move(constraint)) {}
 
   bool fill_mask(std::span<uint32_t> mask) override { return constraint_.fill_mask(mask); }
   bool accept(Token token) override { return constraint_.accept(token); }

@@ -170,14 +170,16 @@ Generation::Generation(const LoadedModel& model, const GenerationRequest& reques
   for (Prompt& prompt : prompts_of(model, request)) {
     const std::shared_ptr<const Grammar> grammar = model.grammars().compile(request.shape, prompt.reply);
     Request common = engine_request(model, request, prompt);
+    std::optional<Constraint> start;
+    if (grammar) start.emplace(grammar, prompt.reply);
     if (grammar) common.ignore_eos = false;  // A whole answer leaves nothing but a stop token to pick.
     for (int i = 0; i < request.choices_per_prompt; ++i) {
       Job& job =
           jobs_.emplace_back(common, std::make_shared<ReplySink>(model.tokenizer(), prompt.reply, settings, wake));
       job.request.sampler.seed += i;
       job.request.forced_tokens = job.sink->opening_tokens();
-      if (grammar) {
-        job.request.constraint = job.grammar = std::make_shared<GrammarConstraint>(grammar, prompt.reply);
+      if (start) {
+        job.request.constraint = job.grammar = std::make_shared<GrammarConstraint>(*start);
       } else if (request.min_tokens > 0 && !common.ignore_eos) {
         job.request.constraint = std::make_shared<LeastLength>(request.min_tokens, common.stop_tokens);
       }
@@ -204,6 +206,7 @@ std::vector<Update> Generation::advance() {
     Job& job = jobs_[i];
     std::optional<ReplySink::News> news = job.sink->collect();
     if (!news) continue;
+    if (!news->faulty_field.empty()) throw RequestError(news->faulty_field, news->failure);
     if (!news->failure.empty()) throw DeviceError(news->failure);
     if (news->ending && job.grammar && !job.grammar->failure().empty()) {
       throw RequestError(shape_field_, job.grammar->failure());

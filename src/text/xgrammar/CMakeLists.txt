@@ -2,15 +2,21 @@
 cmake_minimum_required(VERSION 3.28)
 project(XGrammar LANGUAGES CXX)
 
-# XGrammar has no way to interrupt its parser, which an ambiguous grammar can keep busy for hours. So each of the
-# parser's steps calls pergola_grammar_step, which constraint.cpp defines and which may throw.
-set(parser_file "${SOURCE}/cpp/earley_parser.cc")
-file(READ "${parser_file}" parser)
-string(REGEX REPLACE "(EarleyParser::Predict\\([^{]*{)" "\\1 pergola_grammar_step();" patched "${parser}")
-if(patched STREQUAL parser)
-  message(FATAL_ERROR "EarleyParser::Predict is no longer in ${parser_file}")
-endif()
-file(WRITE "${parser_file}" "void pergola_grammar_step();\n${patched}")
+# XGrammar cannot be interrupted, and a short grammar can keep its compiler or its parser busy for hours. So each pass
+# of the compiler's loops, and each of the parser's steps, calls pergola_grammar_step, which may throw.
+function(poll_after pattern)
+  foreach(name ${ARGN})
+    file(READ "${SOURCE}/cpp/${name}.cc" text)
+    string(REGEX REPLACE "(${pattern})" "\\1 pergola_grammar_step();" patched "${text}")
+    if(patched STREQUAL text)
+      message(FATAL_ERROR "XGrammar's ${name}.cc no longer holds ${pattern}")
+    endif()
+    file(WRITE "${SOURCE}/cpp/${name}.cc" "void pergola_grammar_step();\n${patched}")
+  endforeach()
+endfunction()
+poll_after("EarleyParser::Predict\\([^{]*{" earley_parser)
+poll_after("\n +(for|while) \\([^{}]*\\) {" fsm fsm_builder grammar_builder grammar_compiler grammar_functor
+           grammar_parser grammar_printer json_schema_converter regex_converter suffix_automata)
 
 file(GLOB sources "${SOURCE}/cpp/*.cc" "${SOURCE}/cpp/support/*.cc" "${SOURCE}/cpp/converter_ext/*.cc")
 add_library(xgrammar STATIC ${sources})

@@ -25,6 +25,7 @@ function(build_xgrammar)
   file(ARCHIVE_EXTRACT INPUT "${work}/${xgrammar_name}.tar.gz" DESTINATION "${work}")
   execute_process(COMMAND "${CMAKE_COMMAND}" -S "${CMAKE_CURRENT_FUNCTION_LIST_DIR}" -B "${work}/build" -G Ninja
                           "-DCMAKE_MAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}" "-DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}"
+                          "-DCMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER}"
                           "-DCMAKE_INSTALL_PREFIX=${xgrammar_prefix}" "-DSOURCE=${work}/${xgrammar_name}"
                   OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
   execute_process(COMMAND "${CMAKE_COMMAND}" --build "${work}/build" --target install COMMAND_ERROR_IS_FATAL ANY)
