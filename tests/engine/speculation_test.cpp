@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <numeric>
 #include <random>
 
 #include "backend/harness.h"
@@ -172,6 +173,22 @@ TEST_P(SpeculationTest, LookupCopiesInLongStrides) {
   EXPECT_GT(timings.output_tokens, 6 * timings.rounds);
 }
 
+TEST_P(SpeculationTest, ATreeOfSixStepsBeatsTheLongestChainOnEdits) {
+  const std::string model = shared_path("fixtures/gguf/dense-Q4_K_M.gguf");
+  SKIP_UNLESS_PRESENT(model);
+  TestEngine engine(small_options(kind()), model);
+  const auto rounds = [&](FixedDrafts drafts) {
+    int sum = 0;
+    for (int seed = 50; seed < 56; ++seed) {
+      Request request = engine.request(question("Rename raise to return:\n" + python_source(2, seed)));
+      request.fixed_drafts = drafts;
+      sum += engine.run(request).timings.rounds;
+    }
+    return sum;
+  };
+  EXPECT_LT(rounds({.mtp_depth = 6, .rows = 16}), rounds({.mtp_depth = 15}));
+}
+
 TEST_P(SpeculationTest, NarrowsToNothingWhenDraftsFail) {
   TestEngine engine(small_options(kind()), "synthetic:tiny:exl3-4.0");
   Request request = engine.request(std::vector<Token>{5, 6, 7}, 600);
@@ -190,9 +207,33 @@ TEST(Lookup, PrefersTheLongestEchoAndResumesAfterAnEdit) {
   EXPECT_EQ(tokens[find()[0].source], 10);
   EXPECT_EQ(tokens[find()[1].source], 60);
   tokens.push_back(99);
+  EXPECT_EQ(tokens[find()[0].source], 11);
+  EXPECT_EQ(tokens[index.follow(tokens, std::vector<Token>{11, 12})[0].source], 13);
+  tokens.push_back(98);
   EXPECT_EQ(find()[0].strength, 0);
   tokens.push_back(11);
   EXPECT_EQ(tokens[find()[0].source], 12);
+}
+
+TEST(Lookup, RemembersAnEdit) {
+  constexpr Token name = 7;
+  for (const std::vector<Token>& written : {std::vector<Token>{80, 81}, {}, {name, 80}}) {
+    std::vector<Token> tokens(40);
+    std::iota(tokens.begin(), tokens.end(), 100);
+    tokens[12] = tokens[30] = name;
+    std::vector<Token> copy(tokens.begin(), tokens.begin() + 25);
+    copy.insert(copy.erase(copy.begin() + 12), written.begin(), written.end());
+    LookupIndex index(tokens, 100);
+    for (const Token token : copy) {
+      tokens.push_back(token);
+      index.find(tokens, static_cast<int>(tokens.size()));
+    }
+    EXPECT_FALSE(index.rewrite_at(tokens, 29));
+    const int kept = !written.empty() && written[0] == name ? 1 : 0;
+    const Rewrite rewrite = index.rewrite_at(tokens, 30 + kept).value_or(Rewrite{.skipped = -1});
+    EXPECT_EQ(rewrite.skipped, 1 - kept);
+    EXPECT_TRUE(std::ranges::equal(rewrite.written, std::span(written).subspan(kept)));
+  }
 }
 
 TEST(CostCurve, LearnsTheShapeThroughAChangingLevel) {

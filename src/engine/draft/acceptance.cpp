@@ -9,10 +9,10 @@ constexpr std::array<float, Evidence::share_bins - 1> share_edges = {0.03F, 0.08
                                                                      0.75F, 0.9F,  0.97F, 0.995F};
 constexpr std::array<float, Evidence::share_bins> share_guesses = {0.01F, 0.04F, 0.1F,  0.21F, 0.37F,
                                                                    0.55F, 0.72F, 0.84F, 0.92F, 0.97F};
-// Classes: none; a weak and a strong second echo; then the best echo by strength.
+// Classes: none; a weak and a strong second echo; then the best echo by strength; then the three with names.
 constexpr std::array<int, 7> strength_edges = {2, 3, 4, 6, 8, 16, 32};
-constexpr std::array<float, Evidence::lookup_classes> lookup_guesses = {0,    0.06F, 0.15F, 0.14F, 0.25F, 0.35F,
-                                                                        0.5F, 0.65F, 0.8F,  0.9F,  0.96F};
+constexpr std::array<float, Evidence::lookup_classes> lookup_guesses = {
+    0, 0.06F, 0.15F, 0.14F, 0.25F, 0.35F, 0.5F, 0.65F, 0.8F, 0.9F, 0.96F, 0, 0.5F, 0.45F};
 constexpr float prior_trials = 5;
 
 }  // namespace
@@ -30,7 +30,9 @@ float Evidence::guess() const {
   const float echo = lookup_guesses[lookup];
   if (mtp == not_asked) return echo;
   if (mtp == passed_over) return echo * echo * 0.7F;
-  return 1 - (1 - share_guesses[(mtp - 2) % share_bins]) * (1 - echo * echo);
+  const float share = share_guesses[(mtp - 2) % share_bins];
+  if (lookup == against_copy) return share * share * 0.5F;
+  return 1 - (1 - share) * (1 - echo * echo);
 }
 
 float Acceptance::estimate(Evidence evidence, float prior) const {

@@ -10,9 +10,12 @@ namespace pergola {
 struct Evidence {
   static constexpr int share_bins = 10;
   static constexpr int mtp_classes = 2 + 2 * share_bins;
-  static constexpr int lookup_classes = 11;
+  static constexpr int lookup_classes = 14;
   static constexpr uint8_t not_asked = 0;
-  static constexpr uint8_t passed_over = 1;  // MTP ranked other tokens.
+  static constexpr uint8_t passed_over = 1;     // MTP ranked other tokens.
+  static constexpr uint8_t against_copy = 11;   // A copy is running, and goes on otherwise.
+  static constexpr uint8_t rewritten = 12;      // It repeats an edit.
+  static constexpr uint8_t not_rewritten = 13;  // It keeps what was edited before.
 
   uint8_t mtp = not_asked;
   uint8_t lookup = not_asked;

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "engine/clock.h"
+#include "engine/draft/echoes.h"
 
 namespace pergola {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 constexpr float least_probability = 0.03F;
 constexpr int max_mtp_steps = max_tree_rows - 1;
 constexpr int expansions_per_step = 2;  // For each sequence.
-constexpr int second_echo_depth = 3;
+constexpr float least_echoed_probability = 0.1F;
 // While MTP does not pay it is still tried, for this share of the time, to notice when it would.
 constexpr float probing_share = 0.004F;
 
@@ -57,21 +58,21 @@ void Drafter::catch_up(Sequence& sequence) {
   if (mtp_) mtp_->catch_up(sequence);
 }
 
-void Drafter::add_echoes(const RoundEntry& entry) const {
+// Lookup goes on from the likeliest of the nodes that an MTP step has added.
+void Drafter::absorb_step(const RoundEntry& entry) const {
   Sequence& sequence = *entry.sequence;
-  const std::span<const Token> tokens = sequence.text.tokens();
-  const std::array<Echo, 2> echoes = sequence.lookup->find(tokens, sequence.text.firm_size());
-  for (const Echo& echo : echoes) {
-    const bool is_best = &echo == echoes.data();
-    const int depth_limit =
-        echo.strength == 0 ? 0 : std::min(entry.draft_limit, is_best ? max_tree_rows : second_echo_depth);
-    // An echo that runs into the present repeats itself.
-    const int period = sequence.text.size() - echo.source;
-    for (int depth = 0, node = 0; depth < depth_limit && tokens[echo.source + depth % period] >= 0; ++depth) {
-      node = sequence.tree.add_child(node, tokens[echo.source + depth % period]);
-      sequence.tree[node].evidence.lookup = Evidence::of_lookup(echo.strength + depth, is_best || depth > 0);
-    }
+  DraftTree& tree = sequence.tree;
+  tree.estimate(sequence.acceptance, acceptance_);
+  const int size = tree.size();
+  for (int count = 0; sequence.lookup && count < expansions_per_step; ++count) {
+    const int node = likeliest(tree, [&](int index) {
+      return index < size && !tree[index].echoed && !tree[index].expanded && tree[index].depth < entry.draft_limit &&
+             tree[index].probability >= least_echoed_probability;
+    });
+    if (node < 0) break;
+    add_echoes_below(sequence, node, entry.draft_limit);
   }
+  if (tree.size() > size) tree.estimate(sequence.acceptance, acceptance_);
 }
 
 bool Drafter::can_expand(const RoundEntry& entry, int node) const {
@@ -142,9 +143,13 @@ void Drafter::plan_fixed_expansions(const RoundEntry& entry, int step) {
   }
   const int first = likeliest(tree, [&](int node) { return can_expand(entry, node); });
   const int second = likeliest(tree, [&](int node) { return node != first && can_expand(entry, node); });
-  for (const int node : {first, second}) {
-    if (node >= 0) add_expansion(entry, node);
-  }
+  if (first >= 0) add_expansion(entry, first);
+  if (second < 0) return;
+  // The layer's rows are few, so they go to a second node only if its child would be among those verified.
+  const float promise = tree[second].probability * tree[second].unclaimed * entry.sequence->mtp_hits.rate();
+  const auto likelier =
+      std::ranges::count_if(tree.nodes(), [&](const DraftNode& node) { return node.probability > promise; });
+  if (likelier + fixed_drafts(entry)->mtp_depth - step <= fixed_drafts(entry)->rows) add_expansion(entry, second);
 }
 
 // Another step is worth it if the round would be faster with the nodes that it may be expected to give. Cost rises in
@@ -211,7 +216,7 @@ void Drafter::draft(std::span<const RoundEntry> entries, bool quiet) {
     base_rows_ += std::max(entry.chain_rows, 1);
     sequence.tree.reset(sequence.text.tokens().back());
     ++sequence.rounds_without_mtp;
-    if (sequence.lookup && entry.draft_limit > 0) add_echoes(entry);
+    add_root_echoes(sequence, entry.draft_limit);
     sequence.tree.estimate(sequence.acceptance, acceptance_);
   }
 
@@ -221,9 +226,10 @@ void Drafter::draft(std::span<const RoundEntry> entries, bool quiet) {
     if (expansions_.empty()) break;
     const Clock::time_point start = Clock::now();
     mtp_->expand(expansions_, mtp_row_limit_);
-    for (const Expansion& expansion : expansions_) {
-      expansion.sequence->tree.estimate(expansion.sequence->acceptance, acceptance_);
-      expansion.sequence->rounds_without_mtp = 0;
+    for (const RoundEntry& entry : entries) {
+      if (std::ranges::count(expansions_, entry.sequence, &Expansion::sequence) == 0) continue;
+      absorb_step(entry);
+      entry.sequence->rounds_without_mtp = 0;
     }
     if (quiet || step > 0) costs_.record_draft(seconds_since(start));
     spent += costs_.draft();

@@ -47,7 +47,7 @@ class Drafter {
     float rate = 0;
   };
 
-  void add_echoes(const RoundEntry& entry) const;
+  void absorb_step(const RoundEntry& entry) const;
   bool can_expand(const RoundEntry& entry, int node) const;
   void gather_offers(int steps);
   Choice best_choice(float spent) const;

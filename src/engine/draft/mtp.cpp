@@ -31,7 +31,9 @@ void add_children(DraftTree& tree, int parent, const Pick& pick, float temperatu
   for (int rank = 0; rank < ranked_token_count && pick.ranked[rank].token >= 0; ++rank) {
     const int child = tree.add_child(parent, pick.ranked[rank].token);
     if (child < 0) return;
-    tree[child].evidence.mtp = Evidence::of_mtp(shares[rank] / sum, parent == 0);
+    Evidence& evidence = tree[child].evidence;
+    evidence.mtp = Evidence::of_mtp(shares[rank] / sum, parent == 0);
+    if (tree[parent].copying && evidence.lookup == Evidence::not_asked) evidence.lookup = Evidence::against_copy;
     if (rank == 0) tree[parent].mtp_favourite = child;
   }
 }

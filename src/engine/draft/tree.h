@@ -18,6 +18,8 @@ struct DraftNode {
   float unclaimed = 1;    // The chance, if it is accepted, that none of its children is.
 
   bool chosen = false;    // For verification.
+  bool echoed = false;    // Lookup has said what follows it.
+  bool copying = false;   // And was sure.
   bool expanded = false;  // The MTP layer has read it, or is about to.
   int cell = 0;           // What that gave.
   int mtp_favourite = -1;
@@ -27,7 +29,7 @@ struct DraftNode {
 // One sequence's candidates for a round. Node 0 is its last token; parents come before their children.
 class DraftTree {
  public:
-  static constexpr int capacity = 128;
+  static constexpr int capacity = 256;
 
   DraftTree();
   void reset(Token root);

@@ -72,28 +72,50 @@ void print_tokens_per_round(const std::string& model, const std::vector<Way>& wa
         tokens += reply.timings.output_tokens - 1;
         rounds += reply.timings.rounds;
       }
-      fmt::print("  {} {:.2f}", workload.name, tokens / rounds);
+      fmt::print("  {} {:.2f} ({} rounds)", workload.name, tokens / rounds, rounds);
     }
     fmt::println("");
   }
 }
 
+// About ten lines of Python's library.
+std::string library_source(int index) {
+  static const Tokenizer tokenizer(open_checkpoint(smollm2_location())->read_text_assets().vocabulary);
+  static const std::vector<std::vector<Token>> rows = smollm2_rows();
+  const std::string text = tokenizer.decode(rows.at(24 + index % 16));
+  const size_t start = text.find('\n', 400 * static_cast<size_t>(index / 16)) + 1;
+  return text.substr(start, text.find('\n', start + 200) - start);
+}
+
+void print_fixture_rounds(const std::vector<Workload>& workloads) {
+  print_tokens_per_round(shared_path("fixtures/gguf/dense-Q4_K_M.gguf"),
+                         {{"chain of 3", Speculation::mtp, {3, 0}},
+                          {"chain of 7", Speculation::mtp, {7, 0}},
+                          {"MTP tree, 8 rows", Speculation::mtp, {7, 8}},
+                          {"4 steps, 8 rows", Speculation::automatic, {4, 8}},
+                          {"7 steps, 8 rows", Speculation::automatic, {7, 8}},
+                          {"chain of 15", Speculation::mtp, {15, 0}},
+                          {"lookup, 16 rows", Speculation::lookup, {0, 16}},
+                          {"6 steps, 16 rows", Speculation::automatic, {6, 16}},
+                          {"15 steps, 16 rows", Speculation::automatic, {15, 16}}},
+                         workloads);
+}
+
+auto asking(std::string (*task)(int index)) {
+  return [task](TestEngine& engine, int index) { return engine.request(question(task(index))); };
+}
+
 TEST(TokensPerRound, Fixture) {
-  const auto asking = [](std::string (*task)(int index)) {
-    return [task](TestEngine& engine, int index) { return engine.request(question(task(index))); };
-  };
-  print_tokens_per_round(
-      shared_path("fixtures/gguf/dense-Q4_K_M.gguf"),
-      {{"MTP chain of 3", Speculation::mtp, {3, 0}},
-       {"MTP chain of 7", Speculation::mtp, {7, 0}},
-       {"MTP chain of 15", Speculation::mtp, {15, 0}},
-       {"MTP tree, 8 rows", Speculation::mtp, {7, 8}},
-       {"lookup, 16 rows", Speculation::lookup, {0, 16}},
-       {"both, 8 rows", Speculation::automatic, {4, 8}},
-       {"both, 16 rows", Speculation::automatic, {6, 16}}},
+  print_fixture_rounds(
       {{"code", 12, true, asking([](int) { return std::string("Write some Python."); })},
        {"edit", 12, false, asking([](int index) { return "Rename raise to return:\n" + python_source(2, index); })},
        {"copy", 12, false, asking([](int index) { return "Repeat: " + python_source(2, index); })}});
+}
+
+TEST(TokensPerRound, FixtureOnRealCode) {
+  print_fixture_rounds(
+      {{"edit", 32, false, asking([](int index) { return "Rename self to item:\n" + library_source(index); })},
+       {"copy", 32, false, asking([](int index) { return "Repeat: " + library_source(index); })}});
 }
 
 const std::string smollm2_answer = "<|im_start|>assistant\n";
@@ -109,12 +131,12 @@ Request smollm2_edit(TestEngine& engine, int index) {
 }
 
 TEST(TokensPerRound, SmolLm2) {
-  const auto asking = [](const char* task) {
+  const auto told = [](const char* task) {
     return [task](TestEngine& engine, int) { return engine.request(turn("user", task) + smollm2_answer, 128); };
   };
   print_tokens_per_round(smollm2_location(), {{"lookup, 16 rows", Speculation::lookup, {0, 16}}},
-                         {{"prose", 2, true, asking("Write a story about a lighthouse keeper.")},
-                          {"code", 2, true, asking("Write a Python class for a linked list.")},
+                         {{"prose", 2, true, told("Write a story about a lighthouse keeper.")},
+                          {"code", 2, true, told("Write a Python class for a linked list.")},
                           {"edit", 4, false, smollm2_edit}});
 }
 
