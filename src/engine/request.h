@@ -149,6 +149,7 @@ enum class FinishReason : uint8_t { stop_token, sink, length, cancelled, failed 
 struct Outcome {
   FinishReason reason = FinishReason::failed;
   std::string error;  // If it failed.
+  std::string field;  // If that was the request's own fault, where it lay.
   Timings timings;
 };
 

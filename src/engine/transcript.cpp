@@ -159,7 +159,10 @@ void Transcript::start_output() {
 }
 
 bool Transcript::take(const Pick& pick) {
-  if (pick.token() < 0) fail("the constraint, the bans and the biases together allow no token");
+  if (pick.token() < 0) {
+    throw RequestError(banned_.empty() ? "logit_bias" : "banned_strings",
+                       "the constraint, the bans and the biases together allow no token");
+  }
   const BannedStrings::Finding finding = append(pick.token());
   const int suspect = std::max({prompt_size() + finding.token, released_, size() - max_held_tokens});
   if (finding.matched) {
@@ -244,13 +247,13 @@ void Transcript::flush() {
   guard([&] { sink_->on_flush(timings_); });
 }
 
-void Transcript::end(FinishReason reason, const std::string& error) {
+void Transcript::end(FinishReason reason, const std::string& error, const std::string& field) {
   if (ended()) return;
   const bool queued = timings_.queue_seconds == 0;
   (has_first_token_ ? timings_.output_seconds
    : queued         ? timings_.queue_seconds
                     : timings_.prompt_seconds) = seconds_since(phase_start_);
-  outcome_ = {.reason = reason, .error = error};
+  outcome_ = {.reason = reason, .error = error, .field = field};
 }
 
 void Transcript::deliver_outcome() {

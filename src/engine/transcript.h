@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "engine/clock.h"
 #include "engine/request.h"
 #include "engine/sampling/banned_strings.h"
@@ -60,7 +61,7 @@ class Transcript {
 
   void report(int processed);
   void flush();
-  void end(FinishReason reason, const std::string& error = "");
+  void end(FinishReason reason, const std::string& error = "", const std::string& field = "");
   bool ended() const { return outcome_.has_value(); }
   // Tells the sink, once.
   void deliver_outcome();
@@ -74,6 +75,8 @@ class Transcript {
   void guard(const Action& action) {
     try {
       action();
+    } catch (const RequestError& error) {
+      end(FinishReason::failed, error.what(), error.field());
     } catch (const std::exception& error) {
       end(FinishReason::failed, error.what());
     }

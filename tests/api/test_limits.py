@@ -68,6 +68,18 @@ def test_a_schema_past_its_limit_is_loosened(capped):
     assert "too large to enforce" in capped.log
 
 
+def test_bans_that_leave_no_token_are_the_requests_fault(capped):
+    body = HELLO | {"grammar": 'root ::= "1"', "enable_thinking": False, "max_tokens": 5}
+    for field, value in (("banned_strings", ["1"]), ("logit_bias", [["1", False]])):
+        reply = capped.post("/v1/chat/completions", body | {field: value})
+        assert (reply.status, reply.json["error"]["param"]) == (400, field)
+
+
+def test_millions_of_pieces(capped):
+    reply = capped.post("/tokenize", {"content": "1" * 6_000_000, "with_pieces": True})
+    assert reply.status == 200 and reply.text.count('"piece":"1"') == 6_000_000
+
+
 def test_all_bodies_together():
     head = b"POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % (128 << 20)
 

@@ -1,5 +1,7 @@
 #include "engine/sampling/sampler.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -83,7 +85,7 @@ void Sampler::pop() {
 
 void Sampler::ban(Token token) {
   if (std::ssize(bans_) >= max_bans && bans_[bans_.size() - max_bans].position == size()) {
-    fail("the banned strings rule out over {} tokens in a row", max_bans);
+    throw RequestError("banned_strings", fmt::format("the banned strings rule out over {} tokens in a row", max_bans));
   }
   bans_.push_back({size(), token});
 }

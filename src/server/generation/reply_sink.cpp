@@ -79,6 +79,7 @@ void ReplySink::on_finish(const Outcome& outcome) {
     news.stop_string = parser_.matched_stop().value_or("");
     if (failed) {
       news.failure = outcome.error.empty() ? "the request was cancelled" : outcome.error;
+      news.faulty_field = outcome.field;
     } else {
       news.ending = ending_of(outcome.reason);
     }

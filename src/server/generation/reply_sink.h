@@ -32,7 +32,8 @@ class ReplySink final : public Sink {
     int reasoning_tokens = 0;
     std::optional<Ending> ending;
     std::string stop_string;
-    std::string failure;  // If not empty, the choice is over, with no ending.
+    std::string failure;       // If not empty, the choice is over, with no ending.
+    std::string faulty_field;  // If the failure is the request's own.
   };
 
   ReplySink(const Tokenizer& tokenizer, const ReplyFormat& format, const Settings& settings,

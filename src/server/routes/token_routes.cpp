@@ -31,23 +31,24 @@ std::vector<Token> encode(const Tokenizer& tokenizer, const Field& text, const F
                           parse_markers.boolean_or(true) ? Tokenizer::Markers::parse : Tokenizer::Markers::as_text);
 }
 
+Json piece_json(std::string_view piece) {
+  return is_valid_utf8(piece) ? Json(piece) : Json(std::vector<uint8_t>(piece.begin(), piece.end()));
+}
+
 void tokenize(const Call& call) {
   const Json json = call.read_json();
   const Field body(json);
   const ModelHost::Lease model = call.acquire(body["model"].text_or(""));
   const bool with_pieces = body["with_pieces"].boolean_or(false);
-  Json reply{{"tokens", Json::array()}};
-  Json& tokens = reply["tokens"];
-  for (const Token token : encode(model->tokenizer(), body.first_of({"content", "prompt"}), body["parse_special"])) {
-    if (!with_pieces) {
-      tokens.push_back(token);
-      continue;
-    }
-    const std::string_view piece = model->tokenizer().piece(token);
-    const Json shown = is_valid_utf8(piece) ? Json(piece) : Json(std::vector<uint8_t>(piece.begin(), piece.end()));
-    tokens.push_back({{"id", token}, {"piece", shown}});
+  const Tokenizer& tokenizer = model->tokenizer();
+  // As a tree, millions of tokens would take gigabytes.
+  std::string items;
+  for (const Token token : encode(tokenizer, body.first_of({"content", "prompt"}), body["parse_special"])) {
+    if (!items.empty()) items += ',';
+    items += with_pieces ? to_text(Json{{"id", token}, {"piece", piece_json(tokenizer.piece(token))}})
+                         : std::to_string(token);
   }
-  call.send_json(reply);
+  call.exchange.send(200, "application/json", R"({"tokens":[)" + std::move(items) + "]}");
 }
 
 void encode_for_tabby(const Call& call) {
