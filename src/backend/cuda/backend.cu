@@ -25,6 +25,11 @@ class CudaBackend final : public Backend {
     if (shape.config.hidden_size > max_hidden_groups * group_size || shape.config.hidden_size % 4 != 0) {
       fail("the CUDA back end cannot run a hidden size of {}", shape.config.hidden_size);
     }
+    if (const AttentionConfig& attention = shape.config.attention;
+        attention.gated && attention.head_size < group_size) {
+      fail("the CUDA back end cannot run gated attention heads of size {}, only of 128 or 256; use --devices cpu",
+           attention.head_size);
+    }
     shape_ = shape;
     card_.reserve(bytes);
     workspace_ = workspace_sizes(shape).map<std::span<std::byte>>([&](size_t size) { return card_.allocate(size); });

@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "backend/cuda/attention/work.cuh"
-#include "core/error.h"
 
 namespace pergola::cuda {
 namespace {
@@ -42,9 +41,6 @@ __global__ __launch_bounds__(settle_threads) void settle_kernel(const __grid_con
 
 void attend(const Queue& queue, const AttentionCall& call) {
   const AttentionConfig& config = call.layer.config;
-  if (config.gated && config.head_size < group_size) {
-    throw DeviceError("gated attention on a GPU needs heads of 128 or 256 dimensions");
-  }
   const AttentionScratch scratch(config, call.layer.format, call.context, call.step.kind, call.step.row_count);
   AttentionWork work = {call};
   work.key_cache = cache_side(call.layer, Side::keys);
