@@ -23,6 +23,7 @@ TINY = ROOT / "models/tiny"
 SHARED = Path(os.environ.get("PERGOLA_SHARED", ROOT.parent / "shared"))
 FIXTURES = SHARED / "fixtures"
 GREETING = "Hello! I am a tiny test model."
+ENDLESS = {"prompt": "def", "ignore_eos": True, "temperature": 1}
 PATIENCE = 120  # Seconds. Only a hang should reach it.
 
 
@@ -197,6 +198,29 @@ class Server:
         plain = gist(self.chat(messages, **fields))
         assert join(self.chunks(messages, **fields)) == plain
         return plain
+
+
+class EndlessServer(Server):
+    """A server on the CPU whose replies can be made to outlast any test, on any machine."""
+
+    def __init__(self, *arguments):
+        self.folder = tempfile.TemporaryDirectory()
+        self.faults = Path(self.folder.name)  # See tests/faults.
+        environment = {"PERGOLA_FAULTS": self.folder.name}
+        super().__init__(*arguments, context=65536, environment=environment, program=FAULTY_PROGRAM)
+
+    def __exit__(self, *exception):
+        with self.folder:
+            super().__exit__(*exception)
+
+    @contextlib.contextmanager
+    def slowed(self):
+        """A round, of at most 16 tokens, takes 50 ms, so filling the context takes longer than PATIENCE."""
+        (self.faults / "slow-step").touch()
+        try:
+            yield
+        finally:
+            (self.faults / "slow-step").unlink()
 
 
 @dataclass

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from harness import GREETING, TINY, Server, wait_until, writing
+from harness import GREETING, TINY, EndlessServer, Server, wait_until, writing
 from pictures import data_url, square
 from playwright.sync_api import expect, sync_playwright
 
@@ -97,8 +97,7 @@ def test_a_conversation(tiny, page):
 
 def test_stop_frees_the_slot(page):
     add_to_requests(page, {"ignore_eos": True})
-    # With drafts, a GPU or a short context, the reply could end before the click.
-    with Server(TINY, "--devices", "cpu", "--spec", "off", context=65536) as server:
+    with EndlessServer(TINY) as server, server.slowed():
         page.goto(server.url)
         say(page, "Write some Python.")
         expect(page.locator(".figures")).to_contain_text("tok/s")

@@ -5,54 +5,54 @@ import signal
 from contextlib import closing, contextmanager
 
 import pytest
-from harness import FAULTY_PROGRAM, GREETING, PATIENCE, TINY, Server, run, user, wait_until
+from harness import ENDLESS, FAULTY_PROGRAM, GREETING, PATIENCE, TINY, EndlessServer, run, user, wait_until
 
 HELLO = {"messages": [user("Hello")]}
-ENDLESS = {"prompt": "def", "ignore_eos": True, "temperature": 1, "stream": True}
+STREAM = ENDLESS | {"stream": True}
 
 
 @contextmanager
-def failing_server(faults, *arguments):
-    environment = {"PERGOLA_FAULTS": str(faults)}
-    with Server(TINY, *arguments, context=65536, environment=environment, program=FAULTY_PROGRAM) as server:
+def failing_server(*arguments):
+    with EndlessServer(TINY, *arguments) as server:
         server.exit_status = 3
         assert server.answer("Hello") == GREETING
-        yield server
+        with server.slowed():
+            yield server
         server.process.wait(PATIENCE)
         assert "a device failed" in server.log
 
 
 @pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
-def test_a_fault_in_a_step_is_told_to_the_client(tmp_path, devices):
-    with failing_server(tmp_path, "--devices", devices) as server:
-        stream = server.send("POST", "/v1/completions", ENDLESS).getresponse()
-        (tmp_path / "failed-step").touch()
+def test_a_fault_in_a_step_is_told_to_the_client(devices):
+    with failing_server("--devices", devices) as server:
+        stream = server.send("POST", "/v1/completions", STREAM).getresponse()
+        (server.faults / "failed-step").touch()
         assert b"missed its deadline" in stream.read().split(b"data: ")[-1]
 
 
-def test_a_fault_with_an_unload_waiting(tmp_path):
-    with failing_server(tmp_path) as server:
-        stream = server.send("POST", "/v1/completions", ENDLESS).getresponse()
+def test_a_fault_with_an_unload_waiting():
+    with failing_server() as server:
+        stream = server.send("POST", "/v1/completions", STREAM).getresponse()
         with closing(stream), closing(server.send("POST", "/models/unload", {})) as unload:
-            assert sum(1 for _ in zip(range(100), stream, strict=False)) == 100
-            (tmp_path / "failed-step").touch()
+            assert sum(1 for _ in zip(range(10), stream, strict=False)) == 10
+            (server.faults / "failed-step").touch()
             stream.read()
             assert unload.getresponse().status == 500
 
 
-def test_a_fault_during_the_drain(tmp_path):
-    with failing_server(tmp_path, "--drain", PATIENCE) as server:
-        stream = server.send("POST", "/v1/completions", ENDLESS).getresponse()
+def test_a_fault_during_the_drain():
+    with failing_server("--drain", PATIENCE) as server:
+        stream = server.send("POST", "/v1/completions", STREAM).getresponse()
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: "shutting down" in server.log)
-        (tmp_path / "failed-step").touch()
+        (server.faults / "failed-step").touch()
         assert b"missed its deadline" in stream.read()
 
 
-def test_a_fault_in_a_later_load(tmp_path):
-    with failing_server(tmp_path) as server:
+def test_a_fault_in_a_later_load():
+    with failing_server() as server:
         server.call("/models/unload")
-        (tmp_path / "failed-start").touch()
+        (server.faults / "failed-start").touch()
         assert server.post("/v1/chat/completions", HELLO).status == 500
 
 

@@ -9,7 +9,7 @@ import subprocess
 
 import openai
 import pytest
-from harness import GREETING, PATIENCE, ROOT, TINY, Server, user, wait_until
+from harness import GREETING, PATIENCE, ROOT, TINY, EndlessServer, user, wait_until
 
 NGINX = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
 pytestmark = pytest.mark.skipif(NGINX is None, reason="nginx is not installed")
@@ -46,8 +46,8 @@ def nginx(folder, replicas):
 def pair(tmp_path):
     """The replicas by the names that their replies carry, and a client of the proxy."""
     with contextlib.ExitStack() as stack:
-        options = ("--devices", "cpu", "--drain", 0, "--reasoning", "off")
-        replicas = {name: stack.enter_context(Server(TINY, "-a", name, *options, context=65536)) for name in "ab"}
+        options = ("--drain", 0, "--reasoning", "off")
+        replicas = {name: stack.enter_context(EndlessServer(TINY, "-a", name, *options)) for name in "ab"}
         yield replicas, stack.enter_context(nginx(tmp_path, list(replicas.values())))
 
 
@@ -89,22 +89,28 @@ def test_the_requests_of_a_replica_that_ends_go_to_the_other(pair, ending):
     headers = one_for_each(proxy, "X-Session-Id")
     replicas["a"].exit_status = -ending if ending == signal.SIGKILL else 0
     body = b'{"prompt": "def", "ignore_eos": true, "temperature": 1}'
-    with socket.create_connection((proxy.base_url.host, proxy.base_url.port), PATIENCE) as client:
+    address = (proxy.base_url.host, proxy.base_url.port)
+    with replicas["a"].slowed(), replicas["b"].slowed(), socket.create_connection(address, PATIENCE) as client:
         start = f"POST /v1/completions HTTP/1.0\r\nHost: localhost\r\nX-Session-Id: {headers['a']['X-Session-Id']}\r\n"
         client.sendall(start.encode() + b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
         wait_until(lambda: replicas["a"].metric("requests_processing") == 1)
         replicas["a"].process.send_signal(ending)
         replicas["a"].process.wait(PATIENCE)
         wait_until(lambda: replicas["b"].metric("requests_processing") == 1)
-    # Leaving the proxy cancels the request behind it.
-    wait_until(lambda: replicas["b"].metric("requests_processing") == 0)
+        # Leaving the proxy cancels the request behind it.
+        client.close()
+        wait_until(lambda: replicas["b"].metric("requests_processing") == 0)
     assert [chat(proxy, headers[name]).model for name in "abab"] == ["b"] * 4
 
 
 def test_streams_flow_and_foreign_pages_are_still_refused(pair):
     replicas, proxy = pair
     request = {"model": "any", "messages": [user("Hello")], "extra_body": {"ignore_eos": True}}
-    with proxy.chat.completions.create(**request, stream=True) as endless:
+    with (
+        replicas["a"].slowed(),
+        replicas["b"].slowed(),
+        proxy.chat.completions.create(**request, stream=True) as endless,
+    ):
         assert next(endless).choices[0].finish_reason is None
         # The first event can leave before the engine has counted the request.
         wait_until(lambda: sum(replica.metric("requests_processing") for replica in replicas.values()) == 1)

@@ -7,18 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from harness import GREETING, PATIENCE, TINY, Server, filler, gist, user, wait_until
-
-ENDLESS = {"prompt": "def", "ignore_eos": True, "temperature": 1}
-CONTEXT = 65536  # Far more than any test waits for.
-SLOW = ["--devices", "cpu"]  # A GPU would finish the work that these tests mean to interrupt.
+from harness import ENDLESS, GREETING, PATIENCE, TINY, EndlessServer, Server, filler, gist, user, wait_until
 
 
 @pytest.fixture(scope="module")
 def busy():
     limits = ["--max-queue", 1, "--keep-alive", 0.001, "--timeout", PATIENCE]
-    with Server(TINY, *SLOW, "-np", 2, "-ub", 128, *limits, context=CONTEXT) as server:
+    with EndlessServer(TINY, "-np", 2, "-ub", 128, *limits) as server:
         yield server
+
+
+@pytest.fixture
+def slow(busy):
+    with busy.slowed():
+        yield
 
 
 def wait_for(server, running, queued=0):
@@ -30,15 +32,17 @@ def prompt_progress(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.usefixtures("slow")
 def test_leaving_ends_the_work(busy, stream):
     before = busy.metric("tokens_predicted_total")
     with closing(busy.send("POST", "/v1/completions", ENDLESS | {"stream": stream})):
         wait_for(busy, running=1)
     wait_for(busy, running=0)
-    assert busy.metric("tokens_predicted_total") - before < CONTEXT / 4
+    assert busy.metric("tokens_predicted_total") - before < 16384
     wait_until(lambda: busy.metric("pages_in_use") == 0)
 
 
+@pytest.mark.usefixtures("slow")
 def test_a_full_queue_refuses_and_leaving_it_frees_the_place(busy):
     with closing(busy.send("POST", "/completion", ENDLESS)), closing(busy.send("POST", "/completion", ENDLESS)):
         wait_for(busy, running=2)
@@ -52,6 +56,7 @@ def test_a_full_queue_refuses_and_leaving_it_frees_the_place(busy):
     wait_for(busy, running=0)
 
 
+@pytest.mark.usefixtures("slow")
 def test_a_long_prompt_blocks_no_one_and_its_retry_goes_on(busy):
     body = {"messages": [user(filler(2000))], "max_tokens": 1}
     with closing(busy.send("POST", "/v1/chat/completions", body)):
@@ -74,6 +79,7 @@ def test_a_long_prompt_blocks_no_one_and_its_retry_goes_on(busy):
         ("/v1/responses", "input", b"event: response.in_progress"),
     ],
 )
+@pytest.mark.usefixtures("slow")
 def test_real_events_keep_a_long_prompt_alive(busy, path, key, sign):
     with closing(busy.send("POST", path, {key: [user(filler(2000, 5000))], "stream": True})) as connection:
         signs = (line for line in connection.getresponse() if sign in line)
@@ -115,7 +121,7 @@ def test_the_advertised_window_is_the_real_one():
 
 
 def test_sigterm_lets_short_replies_finish_and_ends_the_rest_with_an_error():
-    with Server(TINY, *SLOW, "--drain", 2, context=CONTEXT) as server, server.connect():
+    with EndlessServer(TINY, "--drain", 2, "--spec", "off") as server, server.slowed(), server.connect():
         endless = server.send("POST", "/v1/completions", ENDLESS | {"stream": True}).getresponse()
         short = server.send("POST", "/v1/completions", ENDLESS | {"stream": True, "max_tokens": 5}).getresponse()
         server.process.send_signal(signal.SIGTERM)

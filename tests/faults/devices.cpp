@@ -33,6 +33,7 @@ class Device {
   void wait() {
     if (std::this_thread::get_id() == loader_) return;
     if (has_fault("silence")) never_return();
+    if (has_fault("slow-step")) std::this_thread::sleep_for(std::chrono::milliseconds(50));
     wedged_ = wedged_ || has_fault("failed-step");
     if (wedged_) throw DeviceError("the device missed its deadline");
   }
