@@ -25,12 +25,13 @@ using ::testing::IsEmpty;
 
 class TowerReference : public BackendTest {
  protected:
-  static double error(const TowerWeights& weights, const fs::path& picture, const fs::path& expected) {
+  static double error(const char* name, const TowerWeights& weights, const fs::path& picture,
+                      const fs::path& expected) {
     const MappedFile file(picture);
     auto image = std::make_shared<Image>(read_picture(file.text(), fit_picture(measure_picture(file.text()), {})));
     const double found = relative_error(TowerRig(kind(), weights, 256).encode(image),
                                         widen(SafetensorsFile(expected).floats("embeddings")));
-    RecordProperty(weights.fingerprint + picture.stem().string(), std::to_string(found));
+    fmt::println("{} {}: an RMS error of {:.2g}%", name, picture.stem().string(), 100 * found);
     return found;
   }
 };
@@ -43,7 +44,7 @@ TEST_P(TowerReference, EveryFormatGivesTheFixturesEmbeddings) {
     ASSERT_NE(weights, nullptr) << model;
     for (const std::string picture : {"red-centre", "blue-top-right"}) {
       const fs::path folder = shared_path("fixtures/expected");
-      EXPECT_LT(error(*weights, folder / (picture + ".png"), folder / (picture + ".safetensors")), 0.02)
+      EXPECT_LT(error(model, *weights, folder / (picture + ".png"), folder / (picture + ".safetensors")), 0.02)
           << model << ", " << picture;
     }
   }
@@ -62,7 +63,8 @@ TEST_P(TowerReference, TheRealShapeAgreesWithTransformers) {
     return Matrix{name, TensorType::f16, outputs, inputs, bytes};
   };
   const fs::path data = source_path("tests/picture/data");
-  EXPECT_LT(error(*read_tower({2, 1152, 16, 4304, 256}, make), data / "rgb.png", data / "tower.safetensors"), 0.005);
+  EXPECT_LT(error("27b", *read_tower({2, 1152, 16, 4304, 256}, make), data / "rgb.png", data / "tower.safetensors"),
+            0.005);
 }
 
 ON_EVERY_BACKEND(TowerReference);
