@@ -15,6 +15,7 @@
 
 namespace pergola {
 
+struct BackendOptions;
 class TowerDevice;
 struct TowerWeights;
 
@@ -30,6 +31,13 @@ struct ExpertMatrices {
   Matrix shared_gate;  // [1][hidden]
   // The routed experts, then the shared one. The routed ones of a list have one type.
   std::vector<Matrix> gates, ups, downs;
+  bool cached = false;  // The routed ones stay in host memory, and a GPU fetches them into its expert cache.
+};
+
+// A GPU's room for the routed experts that it used last, whatever their layers. Which ones are there changes no result.
+struct ExpertCacheShape {
+  int slot_count = 0;  // None, or at least a layer's experts.
+  size_t slot_bytes = 0;
 };
 
 class Experts {
@@ -71,7 +79,20 @@ struct WorkspaceShape {
   KvFormat kv_format;
   bool has_head = true;
   size_t tower_bytes = 0;  // What a vision tower needs on this device: see tower_device.h.
+  ExpertCacheShape expert_cache;
 };
+
+// A point in a device's work, for other queues to wait for.
+class Mark {
+ public:
+  virtual ~Mark() = default;
+  // On the host. Throws as Backend::wait does.
+  virtual void wait() const = 0;
+};
+
+// In tensor parallelism a back end's part of a sum travels as [row][hidden] in half precision, in this unit, so that
+// the massive activations of real models do not overflow.
+inline constexpr float part_unit = 16;
 
 // A device with its memory and one queue of work. Calls return at once and take effect in order; host memory that
 // they name must stay as it is until `wait` returns, unless a comment says otherwise. One thread at a time.
@@ -91,6 +112,11 @@ class Backend {
   // Zeroed, and rounded up to allocation_alignment.
   virtual std::byte* allocate(size_t bytes) = 0;
   virtual size_t allocated_bytes() const = 0;
+  // Takes back all that was allocated or loaded since `allocated_bytes` gave this, to hand it out again.
+  virtual void rewind(size_t bytes) = 0;
+  // Host memory, outside the reserve, that lasts as long as the back end. Every back end of this kind, and the CPU's,
+  // can work on it directly. Null if the system refuses.
+  virtual std::byte* allocate_host(size_t bytes) = 0;
 
   // Loading is over when it returns: the matrices' bytes are not needed afterwards.
   virtual std::unique_ptr<Projection> load(std::span<const Matrix> matrices) = 0;
@@ -106,6 +132,19 @@ class Backend {
 
   // Returns when the queue is empty. Throws DeviceError on a fault, or when the deadline passes.
   virtual void wait() = 0;
+
+  // Between queues, inside `run` or outside ---------------------------------------------------------------------------
+
+  // Stands for all work queued so far, until the next call. Null if that is done already.
+  virtual const Mark* mark() = 0;
+  // Later work starts when `mark` is reached. If that was made while its back end recorded a program, the work queued
+  // here joins the recording, and must be awaited there before the program ends.
+  virtual void await(const Mark* mark) = 0;
+  // Copies from the memory of `allocate_host`, after the work queued so far but beside later work, which must await the
+  // result before it touches `destination`. The mark holds until the next call.
+  virtual const Mark* fetch(std::byte* destination, std::span<const std::byte> source) = 0;
+  // Whether `gather` can read what a back end with those options has allocated.
+  virtual bool reaches(const BackendOptions& other) = 0;
 
   // Steps -------------------------------------------------------------------------------------------------------------
 
@@ -163,6 +202,14 @@ class Backend {
 
   // Adds `last` as `normalize` does, then copies the residual to the host, for `emitted`.
   virtual void emit(const Projection* last) = 0;
+
+  // Ends a block that follows `embed` or `gather`, and leaves the residual as it was there. What the block adds is
+  // written to `part`, and to `host_part` unless that is null: the product of `last`, or with null the mixture's
+  // output.
+  virtual void share(const Projection* last, uint16_t* part, uint16_t* host_part) = 0;
+
+  // residual += each of `parts` in turn, which gives the same bits on every back end.
+  virtual void gather(std::span<const uint16_t* const> parts) = 0;
 
   // Results, after `run`. Each waits for the queue, and what it returns holds until the next `begin`. -----------------
 

@@ -9,7 +9,11 @@ namespace pergola {
 double measure_bandwidth(const BackendOptions& options);
 
 namespace cuda {
+
 double measure_bandwidth(int index);
-}
+// Bytes a second from pinned host memory to a GPU. It takes about a hundredth of a second.
+double measure_link(const BackendOptions& options);
+
+}  // namespace cuda
 
 }  // namespace pergola

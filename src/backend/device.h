@@ -19,6 +19,7 @@ struct GpuInfo {
   size_t free_bytes = 0;     // With this process's context already on it.
   size_t context_bytes = 0;  // What the driver, the kernels' code and recorded steps take beside a back end's reserve.
   double bytes_per_second = 0;  // Nominal memory bandwidth.
+  std::vector<int> peers;       // The GPUs whose memory the driver says that it can read, itself among them.
 };
 
 // Empty without a driver, or in a build without CUDA.
@@ -30,6 +31,7 @@ struct BackendOptions {
   int thread_count = 0;           // CPU: 0 means all physical cores.
   bool dependent_launch = true;   // CUDA: overlap kernels, where the card can.
   bool eight_bit_prefill = true;  // CUDA: 8-bit arithmetic for long prompts, for weights of about 4 bits and below.
+  bool peer_access = true;        // Read other devices' memory directly where that works, and not through the host's.
   double deadline_seconds = 60;   // For any one wait.
 };
 

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+
 #include "backend/layout.h"
 #include "core/error.h"
 #include "core/huge_pages.h"
@@ -25,6 +27,11 @@ std::byte* Arena::take(size_t bytes) {
     fail("{} bytes more do not fit the {} that are left of the CPU's reserve", bytes, capacity_ - used_);
   used_ += bytes;
   return base_ + (used_ - bytes);
+}
+
+void Arena::rewind(size_t used) {
+  std::fill(base_ + used, base_ + used_, std::byte());
+  used_ = used;
 }
 
 }  // namespace pergola::cpu

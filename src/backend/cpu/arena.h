@@ -13,6 +13,7 @@ class Arena {
   ~Arena();
 
   std::byte* take(size_t bytes);
+  void rewind(size_t used);
   size_t used() const { return used_; }
 
  private:

@@ -13,6 +13,7 @@
 #include "backend/cpu/watcher.h"
 #include "backend/cpu/workspace.h"
 #include "core/error.h"
+#include "formats/scalars.h"
 
 namespace pergola::cpu {
 namespace {
@@ -76,6 +77,8 @@ class CpuBackend : public Backend {
 
   std::byte* allocate(size_t bytes) override { return reserved_->arena.take(bytes); }
   size_t allocated_bytes() const override { return reserved_ ? reserved_->arena.used() : 0; }
+  void rewind(size_t bytes) override { reserved_->arena.rewind(bytes); }
+  std::byte* allocate_host(size_t bytes) override { return host_memory_.emplace_back(bytes).data(); }
 
   std::unique_ptr<Projection> load(std::span<const Matrix> matrices) override {
     return std::make_unique<PackedProjection>(matrices, allocate(footprint(matrices)), pool_);
@@ -101,6 +104,16 @@ class CpuBackend : public Backend {
   void clear(std::byte* destination, size_t bytes) override { std::memset(destination, 0, bytes); }
   void wait() override {}
 
+  const Mark* mark() override { return nullptr; }
+  void await(const Mark* mark) override {
+    if (mark != nullptr) mark->wait();
+  }
+  const Mark* fetch(std::byte* destination, std::span<const std::byte> source) override {
+    upload(destination, source);
+    return nullptr;
+  }
+  bool reaches(const BackendOptions& other) override { return other.kind == DeviceKind::cpu && other.peer_access; }
+
   std::span<float> begin(const Step& source) override {
     const size_t row_limit = source.kind == StepKind::prefill ? space().row_count : max_decode_rows;
     if (source.rows.size() > row_limit || source.outputs.size() > max_decode_rows) {
@@ -115,6 +128,7 @@ class CpuBackend : public Backend {
   void run(int, const std::function<void()>& ops) override { ops(); }
 
   void embed() override {
+    block_input_ = space().embeddings;
     each_row(hidden_size_,
              [&](size_t row) { std::copy_n(space().embeddings[row], hidden_size_, space().residual[row]); });
   }
@@ -202,6 +216,33 @@ class CpuBackend : public Backend {
     each_row(hidden_size_, [&](size_t row) { std::copy_n(add(last, row), hidden_size_, space().emitted[row]); });
   }
 
+  // A mixture has added to the residual already, and is told from the copy that `embed` and `gather` leave.
+  void share(const Projection* last, uint16_t* part, uint16_t* host_part) override {
+    each_row(hidden_size_, [&](size_t row) {
+      const float* before = block_input_[row];
+      float* residual = space().residual[row];
+      uint16_t* halves = part + row * hidden_size_;
+      for (int index = 0; index < hidden_size_; ++index) {
+        const float added = last != nullptr ? space().products[row][index] : residual[index] - before[index];
+        halves[index] = narrow_f16(added / part_unit);
+      }
+      std::copy_n(before, hidden_size_, residual);
+      if (host_part != nullptr) std::copy_n(halves, hidden_size_, host_part + row * hidden_size_);
+    });
+  }
+
+  void gather(std::span<const uint16_t* const> parts) override {
+    block_input_ = space().emitted;
+    each_row(hidden_size_, [&](size_t row) {
+      float* residual = space().residual[row];
+      for (const uint16_t* part : parts) {
+        const uint16_t* halves = part + row * hidden_size_;
+        for (int index = 0; index < hidden_size_; ++index) residual[index] += widen_f16(halves[index]) * part_unit;
+      }
+      std::copy_n(residual, hidden_size_, block_input_[row]);
+    });
+  }
+
   std::span<const Pick> sample(std::span<const Draw> draws) override {
     std::vector<Sampler>& samplers = reserved_->samplers;
     pool_.for_each(std::min(draws.size(), samplers.size()), [&](size_t sampler, int) {
@@ -278,6 +319,8 @@ class CpuBackend : public Backend {
   int vocabulary_size_ = 0;
   float epsilon_ = 0;
   StepCopy copy_;
+  Rows block_input_;
+  std::vector<std::vector<std::byte>> host_memory_;
   std::vector<Product> products_;
   std::array<Pick, max_decode_rows> picks_;
 };

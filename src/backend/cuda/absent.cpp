@@ -8,6 +8,7 @@ namespace pergola::cuda {
 std::vector<GpuInfo> list_gpus() { return {}; }
 
 double measure_bandwidth(int /*index*/) { return 0; }
+double measure_link(const BackendOptions& /*options*/) { return 0; }
 
 std::unique_ptr<Backend> make_backend(const BackendOptions&) {
   fail("this build of Pergola has no CUDA back end; build it with PERGOLA_CUDA=1");

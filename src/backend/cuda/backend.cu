@@ -4,8 +4,11 @@
 #include "backend/cuda/attention/attention.cuh"
 #include "backend/cuda/delta/delta.cuh"
 #include "backend/cuda/entry.h"
+#include "backend/cuda/expert_cache/cache.cuh"
 #include "backend/cuda/experts/experts.cuh"
+#include "backend/cuda/link.cuh"
 #include "backend/cuda/matrix/loader.cuh"
+#include "backend/cuda/parts.cuh"
 #include "backend/cuda/recordings.cuh"
 #include "backend/cuda/sampling/sampler.cuh"
 #include "backend/cuda/step_feed.cuh"
@@ -15,11 +18,10 @@
 namespace pergola::cuda {
 namespace {
 
-const CudaProjection& own(const Projection& projection) { return static_cast<const CudaProjection&>(projection); }
-
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const BackendOptions& options) : options_(options), card_(options), copier_(card_) {}
+  explicit CudaBackend(const BackendOptions& options)
+      : options_(options), card_(options), copier_(card_), mark_(card_), fetched_(card_) {}
 
   void reserve(size_t bytes, const WorkspaceShape& shape) override {
     if (shape.config.hidden_size > max_hidden_groups * group_size || shape.config.hidden_size % 4 != 0) {
@@ -33,6 +35,7 @@ class CudaBackend final : public Backend {
     shape_ = shape;
     card_.reserve(bytes);
     workspace_ = workspace_sizes(shape).map<std::span<std::byte>>([&](size_t size) { return card_.allocate(size); });
+    expert_cache_ = allocate_expert_cache(card_, shape);
     loader_.emplace(card_, copier_, workspace_);
     projector_.emplace(workspace_, options_.eight_bit_prefill);
     feed_.emplace(card_, shape, workspace_);
@@ -41,6 +44,12 @@ class CudaBackend final : public Backend {
 
   std::byte* allocate(size_t bytes) override { return card_.allocate(bytes).data(); }
   size_t allocated_bytes() const override { return card_.allocated_bytes(); }
+  void rewind(size_t bytes) override { card_.rewind(bytes); }
+
+  std::byte* allocate_host(size_t bytes) override {
+    card_.select();
+    return host_memory_.emplace_back(try_to_pin(bytes)).get();
+  }
 
   std::unique_ptr<Projection> load(std::span<const Matrix> matrices) override {
     auto projection = std::make_unique<CudaProjection>();
@@ -50,15 +59,17 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Experts> load(const ExpertMatrices& matrices) override {
-    const auto routed_and_shared = [&](std::span<const Matrix> list) {
-      return std::array{loader_->load(list.first(list.size() - 1)), loader_->load(list.last(1))};
-    };
     auto experts = std::make_unique<CudaExperts>();
     experts->routing.matrices = {loader_->load({&matrices.router, 1}), loader_->load({&matrices.shared_gate, 1})};
     experts->routing.routes = true;
-    experts->gates = routed_and_shared(matrices.gates);
-    experts->ups = routed_and_shared(matrices.ups);
-    experts->downs = routed_and_shared(matrices.downs);
+    if (matrices.cached) experts->cached = std::make_unique<CachedExperts>(card_, *loader_, expert_cache_, matrices);
+    const auto routed_and_shared = [&](int stack, std::span<const Matrix> list) {
+      return std::array{matrices.cached ? experts->cached->stacks()[stack] : loader_->load(list.first(list.size() - 1)),
+                        loader_->load(list.last(1))};
+    };
+    experts->gates = routed_and_shared(0, matrices.gates);
+    experts->ups = routed_and_shared(1, matrices.ups);
+    experts->downs = routed_and_shared(2, matrices.downs);
     return experts;
   }
 
@@ -68,27 +79,48 @@ class CudaBackend final : public Backend {
   }
 
   void upload(std::byte* destination, std::span<const std::byte> source) override {
-    copier_.upload(destination, source);
+    copier_.upload(card_.own(destination), source);
   }
 
   void download(std::span<std::byte> destination, const std::byte* source) override {
-    copier_.download(destination, source);
+    copier_.download(destination, card_.own(source));
   }
 
   void copy(std::byte* destination, const std::byte* source, size_t bytes) override {
-    check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, card_.select().stream), "copying memory");
+    copy_on(queue().stream, card_.own(destination), card_.own(source), bytes);
   }
 
   void clear(std::byte* destination, size_t bytes) override {
-    check(cudaMemsetAsync(destination, 0, bytes, card_.select().stream), "clearing memory");
+    check(cudaMemsetAsync(card_.own(destination), 0, bytes, queue().stream), "clearing memory");
   }
 
-  void wait() override { card_.wait(); }
+  void wait() override {
+    card_.wait();
+    if (courier_) fetched_.wait();
+  }
+
+  const Mark* mark() override { return mark_.set(queue().stream); }
+
+  void await(const Mark* mark) override {
+    if (mark != nullptr) static_cast<const CudaMark*>(mark)->hold_back(queue().stream);
+    queue().fenced = true;
+  }
+
+  const Mark* fetch(std::byte* destination, std::span<const std::byte> source) override {
+    fetched_.set(queue().stream);
+    if (!courier_) courier_ = make_stream();
+    fetched_.hold_back(courier_.get());
+    copy_on(courier_.get(), card_.own(destination), source.data(), source.size());
+    return fetched_.set(courier_.get());
+  }
+
+  bool reaches(const BackendOptions& other) override {
+    return other.kind == DeviceKind::cuda && other.peer_access && open_peer_access(options_, other);
+  }
 
   std::span<float> begin(const Step& step) override { return feed_->describe(step); }
 
   void run(int program, const std::function<void()>& ops) override {
-    queue_ = &card_.select();
     feed_->send();
     const auto queue_ops = [&] {
       flow_ = {};
@@ -102,7 +134,7 @@ class CudaBackend final : public Backend {
                                  static_cast<int>(feed_->outputs().size()),
                                  static_cast<int>(feed_->vocabulary_groups().size())};
     const bool recorded = step().kind != StepKind::prefill && program >= 0;
-    logits_ = recorded ? recordings_.replay(*queue_, key, queue_ops) : queue_ops();
+    logits_ = recorded ? recordings_.replay(queue(), key, queue_ops) : queue_ops();
   }
 
   // The feed has put the embeddings in the residual.
@@ -114,9 +146,9 @@ class CudaBackend final : public Backend {
   }
 
   void project(const Projection& projection) override {
-    if (flow_.plain_operand) prepare_plain(*queue_, row_count(), *flow_.plain_operand, operands(projection));
+    if (flow_.plain_operand) prepare_plain(queue(), row_count(), *flow_.plain_operand, operands(projection));
     flow_.plain_operand.reset();
-    flow_.products = projector_->multiply(*queue_, own(projection), row_count(), wide());
+    flow_.products = projector_->multiply(queue(), own(projection), row_count(), wide());
     if (!std::exchange(flow_.divisor_pending, false)) return;
     for (ProductView& product : flow_.products) {
       product.square_sums = norm(nullptr).square_sums;
@@ -126,68 +158,78 @@ class CudaBackend final : public Backend {
   }
 
   void activate(const Projection&, const Projection& next) override {
-    prepare_activation(*queue_, row_count(), flow_.products[0], flow_.products[1], operands(next));
+    prepare_activation(queue(), row_count(), flow_.products[0], flow_.products[1], operands(next));
   }
 
   void attend(const Projection&, const AttentionLayer& layer, const Projection* next) override {
     const Products& products = flow_.products;
-    cuda::attend(*queue_,
-                 {step(), layer, shape_.config.norm_epsilon, shape_.context, products[0], products[1], products[2],
+    cuda::attend(queue(),
+                 {step(), own(layer), shape_.config.norm_epsilon, shape_.context, products[0], products[1], products[2],
                   next != nullptr ? mixer_output(*next) : OperandView{}, workspace_.scratch.data()});
   }
 
   void recur(const Projection&, const DeltaLayer& layer, const Projection& next) override {
     const Products& products = flow_.products;
-    cuda::recur(*queue_, {step(), layer, shape_.config.norm_epsilon, products[0], products[1], products[2], products[3],
-                          mixer_output(next), workspace_.scratch.data()});
+    cuda::recur(queue(), {step(), own(layer), shape_.config.norm_epsilon, products[0], products[1], products[2],
+                          products[3], mixer_output(next), workspace_.scratch.data()});
   }
 
   void mix_experts(const float* weight, const Experts& experts) override {
-    flow_.mixture = (wide() ? run_sorted_experts : run_experts)(*queue_, {workspace_,
+    flow_.mixture = (wide() ? run_sorted_experts : run_experts)(queue(), {workspace_,
                                                                           *projector_,
                                                                           shape_.config.experts,
-                                                                          static_cast<const CudaExperts&>(experts),
+                                                                          own(experts),
                                                                           row_count(),
                                                                           {flow_.products[0], flow_.products[1]},
                                                                           norm(weight)});
   }
 
   void settle(const AttentionLayer& first, int layer_count) override {
-    settle_pages(*queue_, step(), first, layer_count);
-    queue_->fenced = true;
+    settle_pages(queue(), step(), own(first), layer_count);
+    queue().fenced = true;
   }
 
-  void settle(const DeltaLayer& layer) override { settle_states(*queue_, step(), layer); }
+  void settle(const DeltaLayer& layer) override { settle_states(queue(), step(), own(layer)); }
 
   void keep(const Projection* last, const float* weight, float* states) override {
     add(last, nullptr, {});
-    store_states(*queue_, step(), norm(weight), states);
+    store_states(queue(), step(), norm(weight), card_.own(states));
   }
 
   void join(const float* embedding_weight, const float* states, const float* state_weight,
             const Projection& next) override {
-    const JoinedInput input = {feed_->embeddings(),       embedding_weight,          states, state_weight, step().rows,
-                               shape_.config.hidden_size, shape_.config.norm_epsilon};
-    prepare_join(*queue_, row_count(), input, operands(next));
+    const JoinedInput input = {
+        feed_->embeddings(), card_.own(embedding_weight), card_.own(states),         card_.own(state_weight),
+        step().rows,         shape_.config.hidden_size,   shape_.config.norm_epsilon};
+    prepare_join(queue(), row_count(), input, operands(next));
     flow_.residual_is_zero = true;
   }
 
   void score(const float* states, const Projection& head) override {
     const int count = static_cast<int>(feed_->outputs().size());
     if (count == 0) return;
-    prepare_cells(*queue_, count, states, feed_->outputs().data(), shape_.config.hidden_size,
+    prepare_cells(queue(), count, card_.own(states), feed_->outputs().data(), shape_.config.hidden_size,
                   projector_->operands(own(head), count, false));
-    flow_.logits = projector_->multiply(*queue_, own(head), count, false, feed_->vocabulary_groups())[0];
+    flow_.logits = projector_->multiply(queue(), own(head), count, false, feed_->vocabulary_groups())[0];
   }
 
   void emit(const Projection* last) override { add(last, nullptr, {}); }
+
+  void share(const Projection* last, uint16_t* part, uint16_t* host_part) override {
+    store_part(queue(), row_count(), last != nullptr ? flow_.products[0] : combine_mixture(), card_.own(part),
+               host_part);
+  }
+
+  void gather(std::span<const uint16_t* const> parts) override {
+    add_parts(queue(), row_count() * shape_.config.hidden_size, parts, norm(nullptr).residual);
+  }
 
   std::span<const Pick> sample(std::span<const Draw> draws) override {
     const std::span<const int32_t> groups = feed_->vocabulary_groups();
     const SampleCall call = {logits_, groups.empty() ? nullptr : groups.data(), logits_.stride / group_size,
                              workspace_.scratch.data()};
     const std::span<const Pick> picks =
-        draws.empty() ? std::span<const Pick>() : sampler_->sample(card_.select(), call, draws);
+        draws.empty() ? std::span<const Pick>() : sampler_->sample(queue(), call, draws);
     card_.wait();
     return picks;
   }
@@ -197,7 +239,7 @@ class CudaBackend final : public Backend {
     const size_t piece_rows = transfer_bytes / (width * sizeof(float));
     for (size_t first = 0; first < feed_->outputs().size(); first += piece_rows) {
       const size_t count = std::min(piece_rows, feed_->outputs().size() - first);
-      store_product(card_.select(), logits_, static_cast<int>(first), static_cast<int>(count),
+      store_product(queue(), logits_, static_cast<int>(first), static_cast<int>(count),
                     reinterpret_cast<float*>(workspace_.scratch.data()));
       download(std::as_writable_bytes(logits.subspan(first * width, count * width)), workspace_.scratch.data());
     }
@@ -206,7 +248,7 @@ class CudaBackend final : public Backend {
 
   std::span<const float> emitted() override {
     const std::span<float> rows = feed_->host_rows();
-    copy(reinterpret_cast<std::byte*>(rows.data()), workspace_.residual.data(), rows.size_bytes());
+    copy_on(queue().stream, rows.data(), workspace_.residual.data(), rows.size_bytes());
     card_.wait();
     return rows;
   }
@@ -223,6 +265,37 @@ class CudaBackend final : public Backend {
     bool residual_is_zero = false;
   };
 
+  static void copy_on(cudaStream_t stream, void* destination, const void* source, size_t bytes) {
+    check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream), "copying memory");
+  }
+
+  // In tensor parallelism the ops of several cards take turns on one thread, so each selects its own.
+  const Queue& queue() const { return card_.select(); }
+
+  // Kernels get their pointers from the workspace, or through these and Card::own.
+  const CudaProjection& own(const Projection& projection) const {
+    const auto& result = static_cast<const CudaProjection&>(projection);
+    for (const DeviceMatrix& matrix : result.matrices) card_.own(matrix.weights);
+    return result;
+  }
+
+  const CudaExperts& own(const Experts& experts) const {
+    own(experts.router());
+    return static_cast<const CudaExperts&>(experts);
+  }
+
+  const AttentionLayer& own(const AttentionLayer& layer) const {
+    for (const float* weight : {layer.query_norm, layer.key_norm, layer.rotary_frequencies}) card_.own(weight);
+    card_.own(layer.pages.base);
+    return layer;
+  }
+
+  const DeltaLayer& own(const DeltaLayer& layer) const {
+    for (const float* weight : {layer.convolution, layer.decay, layer.time_bias, layer.norm}) card_.own(weight);
+    for (const Strided& records : {layer.states, layer.logs}) card_.own(records.base);
+    return layer;
+  }
+
   const StepView& step() const { return feed_->view(); }
   int row_count() const { return step().row_count; }
   bool wide() const { return is_wide(step().kind, row_count()); }
@@ -234,7 +307,7 @@ class CudaBackend final : public Backend {
     return {reinterpret_cast<float*>(workspace_.residual.data()),
             reinterpret_cast<float*>(workspace_.square_sums.data() +
                                      flow_.norm_count % 2 * workspace_.square_sums.size() / 2),
-            weight,
+            card_.own(weight),
             shape_.config.hidden_size,
             shape_.config.norm_epsilon,
             flow_.residual_is_zero};
@@ -244,12 +317,26 @@ class CudaBackend final : public Backend {
   void add(const Projection* last, const float* weight, const Operands& targets) {
     ++flow_.norm_count;
     if (flow_.mixture) {
-      prepare_norm(*queue_, row_count(), *flow_.mixture, norm(weight), targets);
+      prepare_norm(queue(), row_count(), *flow_.mixture, norm(weight), targets);
     } else {
-      prepare_norm(*queue_, row_count(), last != nullptr ? flow_.products[0] : ProductView{}, norm(weight), targets);
+      prepare_norm(queue(), row_count(), last != nullptr ? flow_.products[0] : ProductView{}, norm(weight), targets);
     }
     flow_.mixture.reset();
     flow_.residual_is_zero = false;
+  }
+
+  // Adds the experts' outputs up by themselves, in the place of their operands.
+  ProductView combine_mixture() {
+    const int width = shape_.config.hidden_size;
+    if (workspace_.operands.size() < sizeof(float) * row_count() * round_up(width, group_size))
+      fail("the workspace is too small for a mixture's sum");
+    ++flow_.norm_count;
+    Norm sum = norm(nullptr);
+    sum.residual = reinterpret_cast<float*>(workspace_.operands.data());
+    sum.restart = true;
+    prepare_norm(queue(), row_count(), flow_.mixture.value(), sum, {});
+    flow_.mixture.reset();
+    return {.sums = sum.residual, .stride = width, .output_count = width};
   }
 
   // A mixer sees a head at a time, so it cannot give a row the single scale that the wide kernel needs.
@@ -263,14 +350,17 @@ class CudaBackend final : public Backend {
   BackendOptions options_;
   Card card_;
   HostCopier copier_;
+  CudaMark mark_, fetched_;
+  Stream courier_;  // For `fetch`.
+  std::vector<Pinned<std::byte>> host_memory_;
   WorkspaceShape shape_;
   Workspace workspace_;
+  CacheView expert_cache_;
   std::optional<MatrixLoader> loader_;
   std::optional<Projector> projector_;
   std::optional<StepFeed> feed_;
   std::optional<Sampler> sampler_;
   Recordings recordings_;
-  const Queue* queue_ = nullptr;
   Flow flow_;
   ProductView logits_;
 };

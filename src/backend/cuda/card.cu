@@ -6,6 +6,7 @@
 
 #include "backend/cuda/card.cuh"
 #include "backend/cuda/entry.h"
+#include "backend/cuda/link.cuh"
 #include "core/error.h"
 #include "core/numeric.h"
 
@@ -31,6 +32,27 @@ __global__ void probe_kernel() {}
 
 }  // namespace
 
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return Stream(stream);
+}
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  return Event(event);
+}
+
+Pinned<std::byte> try_to_pin(size_t bytes) {
+  try {
+    return allocate_pinned<std::byte>(bytes);
+  } catch (const DeviceError&) {
+    cudaGetLastError();
+    return nullptr;
+  }
+}
+
 std::vector<GpuInfo> list_gpus() {
   int count = 0;
   if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
@@ -44,6 +66,9 @@ std::vector<GpuInfo> list_gpus() {
     check(cudaMemGetInfo(&gpu.free_bytes, &gpu.total_bytes), "reading its free memory");
     gpu.context_bytes = (size_t{224} << 20) + properties.multiProcessorCount * (size_t{3} << 19);
     gpu.bytes_per_second = 2e3 * attribute(cudaDevAttrMemoryClockRate, index) * properties.memoryBusWidth / 8;
+    for (int other = 0; other < count; ++other) {
+      if (is_peer(index, other)) gpu.peers.push_back(other);
+    }
     gpus.push_back(gpu);
   }
   return gpus;
@@ -56,8 +81,8 @@ Card::Card(const BackendOptions& options) : options_(options) {
     fail("this build has no code for GPU {}; Pergola needs an Ampere card or newer, and a build made for it",
          options.index);
   }
-  check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "creating a stream");
-  stream_.reset(queue_.stream);
+  stream_ = make_stream();
+  queue_.stream = stream_.get();
   queue_.multiprocessor_count = attribute(cudaDevAttrMultiProcessorCount, options.index);
   queue_.shared_bytes_limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, options.index);
   queue_.dependent_launch = options.dependent_launch && code.ptxVersion >= 90;
@@ -94,6 +119,20 @@ std::span<std::byte> Card::allocate(size_t bytes) {
   return {static_cast<std::byte*>(memory_.get()) + start, bytes};
 }
 
+void Card::rewind(size_t bytes) {
+  check(cudaMemsetAsync(static_cast<std::byte*>(memory_.get()) + bytes, 0, allocated_ - bytes, select().stream),
+        "clearing its memory");
+  queue_.fenced = true;
+  allocated_ = bytes;
+}
+
+void Card::check_own(const void* pointer) const {
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(memory_.get());
+  if (pointer != nullptr && offset >= reserved_) {
+    throw DeviceError("GPU " + std::to_string(options_.index) + " was given another device's memory");
+  }
+}
+
 template <typename Query>
 void Card::poll(const Query& query) const {
   using namespace std::chrono_literals;
@@ -118,13 +157,25 @@ void Card::wait(cudaEvent_t event) const {
   poll([&] { return cudaEventQuery(event); });
 }
 
+CudaMark::CudaMark(const Card& card) : card_(card) {
+  card.select();
+  event_ = make_event();
+}
+
+const Mark* CudaMark::set(cudaStream_t stream) {
+  check(cudaEventRecord(event_.get(), stream), "recording an event");
+  return this;
+}
+
+void CudaMark::hold_back(cudaStream_t stream) const {
+  check(cudaStreamWaitEvent(stream, event_.get()), "waiting for another queue");
+}
+
 Staging::Staging(const Card& card, size_t bytes) : card_(card) {
   card.select();
   for (int i = 0; i < 2; ++i) {
     buffers_[i] = allocate_pinned<std::byte>(bytes);
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    events_[i].reset(event);
+    events_[i] = make_event();
   }
 }
 

@@ -20,6 +20,16 @@ struct Destroy {
 template <typename Handle, cudaError_t (*destroy)(Handle)>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle, destroy>>;
 
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+// On the calling thread's GPU.
+Stream make_stream();
+Event make_event();
+
+// Null if the system refuses, which is no fault of the card.
+Pinned<std::byte> try_to_pin(size_t bytes);
+
 // A queue on one GPU, its memory, and waits that have a deadline.
 class Card {
  public:
@@ -31,6 +41,15 @@ class Card {
   void reserve(size_t bytes);
   std::span<std::byte> allocate(size_t bytes);
   size_t allocated_bytes() const { return allocated_; }
+  void rewind(size_t bytes);
+
+  // Returns `pointer`, or throws if it is neither null nor in the reserve. Logical devices could read each other's
+  // memory, which would hide a mistake that is a fault on two cards.
+  template <typename Value>
+  Value* own(Value* pointer) const {
+    check_own(pointer);
+    return pointer;
+  }
 
   // While it lives, `allocate` hands out `space` and leaves the reserve alone.
   class Detour {
@@ -49,14 +68,30 @@ class Card {
  private:
   template <typename Query>
   void poll(const Query& query) const;
+  void check_own(const void* pointer) const;
 
   BackendOptions options_;
   Queue queue_;
-  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Stream stream_;
   Owned<void*, cudaFree> memory_;
   size_t reserved_ = 0;
   size_t allocated_ = 0;
   std::optional<std::span<std::byte>> detour_;
+};
+
+class CudaMark final : public Mark {
+ public:
+  explicit CudaMark(const Card& card);
+
+  // `stream` is one of the card's.
+  const Mark* set(cudaStream_t stream);
+  // `stream` may be any card's.
+  void hold_back(cudaStream_t stream) const;
+  void wait() const override { card_.wait(event_.get()); }
+
+ private:
+  const Card& card_;
+  Event event_;
 };
 
 // Two pinned buffers that take turns, so that the host fills one while the card reads the other.
@@ -70,7 +105,7 @@ class Staging {
  private:
   const Card& card_;
   std::array<Pinned<std::byte>, 2> buffers_;
-  std::array<Owned<cudaEvent_t, cudaEventDestroy>, 2> events_;
+  std::array<Event, 2> events_;
   int current_ = 0;
 };
 

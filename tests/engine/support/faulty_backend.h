@@ -23,6 +23,8 @@ class FaultyBackend final : public Backend {
   void reserve(size_t bytes, const WorkspaceShape& shape) override { real_->reserve(bytes, shape); }
   std::byte* allocate(size_t bytes) override { return real_->allocate(bytes); }
   size_t allocated_bytes() const override { return real_->allocated_bytes(); }
+  void rewind(size_t bytes) override { real_->rewind(bytes); }
+  std::byte* allocate_host(size_t bytes) override { return real_->allocate_host(bytes); }
   std::unique_ptr<Projection> load(std::span<const Matrix> matrices) override { return real_->load(matrices); }
   std::unique_ptr<Experts> load(const ExpertMatrices& matrices) override { return real_->load(matrices); }
   std::unique_ptr<TowerDevice> make_tower(const TowerWeights& weights, int max_tokens) override {
@@ -34,6 +36,10 @@ class FaultyBackend final : public Backend {
     if (!loses_copy_ || !loses_copy_()) real_->copy(to, from, bytes);
   }
   void clear(std::byte* memory, size_t bytes) override { real_->clear(memory, bytes); }
+  const Mark* mark() override { return real_->mark(); }
+  void await(const Mark* mark) override { real_->await(mark); }
+  const Mark* fetch(std::byte* to, std::span<const std::byte> from) override { return real_->fetch(to, from); }
+  bool reaches(const BackendOptions& other) override { return real_->reaches(other); }
   std::span<float> begin(const Step& step) override { return real_->begin(step); }
   void run(int program, const std::function<void()>& ops) override { real_->run(program, ops); }
   void embed() override { real_->embed(); }
@@ -58,6 +64,10 @@ class FaultyBackend final : public Backend {
   }
   void score(const float* states, const Projection& head) override { real_->score(states, head); }
   void emit(const Projection* last) override { real_->emit(last); }
+  void share(const Projection* last, uint16_t* part, uint16_t* host_part) override {
+    real_->share(last, part, host_part);
+  }
+  void gather(std::span<const uint16_t* const> parts) override { real_->gather(parts); }
 
  private:
   Backend& waiting() {

@@ -156,9 +156,10 @@ Mixture run_experts(const Queue& queue, const ExpertsCall& call) {
   const int rows[2] = {row_count * config.chosen, row_count};
   std::span<std::byte> space = workspace.routing;
   const Tasks tasks = {take_choices(config, row_count, space), queue.dependent_launch};
+  const int32_t* stack_places = tasks.experts;
   const auto task = [&](const std::array<DeviceMatrix, 2>& matrices, const OperandView* operands, int shared) {
     NarrowTask result = {.matrix = matrices[shared], .operand = operands[shared], .row_count = rows[shared]};
-    if (shared == 0) result.experts = tasks.experts, result.experts_per_row = config.chosen;
+    if (shared == 0) result.experts = stack_places, result.experts_per_row = config.chosen;
     result.experts_settled = &matrices == &experts.downs;
     return result;
   };
@@ -184,6 +185,7 @@ Mixture run_experts(const Queue& queue, const ExpertsCall& call) {
     spread.ups[i] = alike ? spread.gates[i] : narrow_operand(experts.ups[i], rows[i], space);
   }
   launch(queue, spread_kernel, task_grid(spread.gates[0].group_count), spread);
+  if (experts.cached) stack_places = experts.cached->admit(queue, tasks.experts, rows[0]);
 
   Products products;
   multiply_narrow(queue,

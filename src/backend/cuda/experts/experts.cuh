@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/expert_cache/cache.cuh"
 #include "backend/cuda/rows.cuh"
 
 // A mixture of experts, routed on the device. All the chosen experts and the shared one take one launch per projection.
@@ -11,6 +12,7 @@ struct CudaExperts : Experts {
   CudaProjection routing;  // The router, then the shared expert's gate.
   // The routed experts' stack, then the shared expert.
   std::array<DeviceMatrix, 2> gates, ups, downs;
+  std::unique_ptr<CachedExperts> cached;  // If set, the routed experts' weights must be admitted first.
 };
 
 // The experts' outputs, not yet added up.

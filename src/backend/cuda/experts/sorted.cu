@@ -172,6 +172,8 @@ Mixture run_sorted_experts(const Queue& queue, const ExpertsCall& call) {
                        batch_count};
   launch(queue, route_kernel, {divide_up(row_count, route_warps), 32 * route_warps}, job);
   launch(queue, sort_kernel, {sort_blocks, sort_threads}, job);
+  if (experts.cached)
+    experts.cached->admit_in_passing(queue, &job.batches->expert, batch_count, sizeof(ExpertBatch) / sizeof(int32_t));
 
   // Index 1 is the shared expert's.
   const int rows[2] = {place_count, row_count};

@@ -16,6 +16,9 @@ struct DeviceMatrix {
   const __half* output_scales = nullptr;
   const float* peaks = nullptr;     // shape.peak_count(): each output's largest weight after rotation.
   const std::byte* grid = nullptr;  // grid_bytes(shape.type)
+  size_t slot_bytes = 0;            // If set, a stack's weights lie so far apart, in an expert cache.
+
+  size_t stack_stride() const { return slot_bytes > 0 ? slot_bytes : shape.weight_bytes(); }
 };
 
 }  // namespace pergola::cuda

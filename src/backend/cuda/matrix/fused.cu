@@ -251,7 +251,7 @@ FusedJob describe(const Queue& queue, const FusedTask& task) {
           .grid = task.matrix.grid,
           .rows = task.operand.values,
           .batches = task.batches,
-          .expert_bytes = shape.weight_bytes(),
+          .expert_bytes = task.matrix.stack_stride(),
           .hash = codebook_hash(shape.codebook),
           .format = format_number(shape),
           .grid_bytes = grid_bytes(shape.type),

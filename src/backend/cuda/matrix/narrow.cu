@@ -32,7 +32,7 @@ NarrowJob describe(const Queue& queue, const NarrowTask& task) {
   job.experts = task.experts;
   job.experts_settled = task.experts_settled;
   job.groups = task.groups;
-  job.expert_bytes = shape.weight_bytes();
+  job.expert_bytes = task.matrix.stack_stride();
   job.hash = codebook_hash(shape.codebook);
   job.format = format_number(shape);
   job.grid_bytes = grid_bytes(shape.type);

@@ -45,12 +45,8 @@ class CudaTower final : public TowerDevice {
       : card_(card), copier_(copier), loan_(loan), weights_(weights), max_tokens_(max_tokens) {
     if (loan.size() < tower_bytes(weights, max_tokens)) fail("the workspace is too small for the vision tower");
     card.select();
-    cudaStream_t stream = nullptr;
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-    courier_.reset(stream);
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    event_.reset(event);
+    courier_ = make_stream();
+    event_ = make_event();
   }
 
   void load(size_t index) override {
@@ -171,14 +167,10 @@ class CudaTower final : public TowerDevice {
  private:
   enum class Residual : uint8_t { unwanted, on_card, parked };
 
-  // Lack of host memory is no fault of the card, which goes on serving text.
   static Pinned<std::byte> pin(size_t bytes) {
-    try {
-      return allocate_pinned<std::byte>(bytes);
-    } catch (const DeviceError&) {
-      cudaGetLastError();
-      fail("there is not enough host memory for the vision tower");
-    }
+    Pinned<std::byte> memory = try_to_pin(bytes);
+    if (!memory) fail("there is not enough host memory for the vision tower");
+    return memory;
   }
 
   static void copy(void* destination, const void* source, size_t bytes, cudaStream_t stream) {
@@ -252,8 +244,8 @@ class CudaTower final : public TowerDevice {
   std::vector<Pinned<std::byte>> homes_;
   std::vector<PlacedPart> placed_;
   Pinned<std::byte> parking_;  // For the residual during a step, and for the result.
-  Owned<cudaStream_t, cudaStreamDestroy> courier_;
-  Owned<cudaEvent_t, cudaEventDestroy> event_;
+  Stream courier_;
+  Event event_;
 
   std::optional<TowerLayout> layout_;
   Residual residual_ = Residual::unwanted;
