@@ -15,6 +15,8 @@ bool settles_cache(const Step& step) {
          (step.rows.size() > step.runs.size() || std::ranges::any_of(step.runs, moves_cache));
 }
 
+Step without_outputs(const Step& step) { return {.kind = step.kind, .runs = step.runs, .rows = step.rows}; }
+
 bool has_gpu(std::span<const Placement> placements) {
   return std::ranges::any_of(placements,
                              [](const Placement& placement) { return placement.backend.kind == DeviceKind::cuda; });
@@ -32,29 +34,36 @@ Model::Model(ModelFiles files, std::span<const Placement> placements, const Pool
     stages_.push_back(std::make_unique<Stage>(files_, placement, pools, token_count));
   }
   if (placements.front().layers.shard) {
-    team_ = std::make_unique<ShardTeam>(config(), stages_, placements, pools);
-    const int final_norm = 2 * static_cast<int>(config().layers.size());
-    hops_.push_back({&last(), {final_norm, final_norm + 1}});
+    team_ = std::make_unique<ShardTeam>(config(), stages_, placements);
   } else {
-    find_hops(placements);
+    hops_ = find_hops(placements, false);
+    streaming_hops_ = find_hops(placements, true);
   }
   if (files_.tower) tower_ = std::make_unique<Tower>(last().backend(), *files_.tower, files_.picture_tokens);
 }
 
-void Model::find_hops(std::span<const Placement> placements) {
-  for (int block = 0; block <= 2 * std::ssize(config().layers); ++block) {
+std::vector<Model::Hop> Model::find_hops(std::span<const Placement> placements, bool streaming) const {
+  const auto owner_of = [&](int block) {
+    const int layer = block / 2;
+    for (size_t index = 0; streaming && block % 2 == 1 && index < stages_.size(); ++index) {
+      if (stages_[index]->streams() && placements[index].layers.streams(layer)) return stages_[index].get();
+    }
     // The last stage has what no other has: the final norm.
     const auto owner = std::ranges::find_if(placements.begin(), placements.end() - 1, [&](const Placement& placement) {
-      return block % 2 == 0 ? placement.layers.has_mixer(block / 2)
-                            : placement.layers.has_feed_forward(block / 2, pools_);
+      return block % 2 == 0 ? placement.layers.has_mixer(layer) : placement.layers.has_feed_forward(layer, pools_);
     });
-    const Stage* stage = stages_[owner - placements.begin()].get();
-    if (hops_.empty() || hops_.back().stage != stage) {
-      const bool is_new = std::ranges::find(hops_, stage, &Hop::stage) == hops_.end();
-      hops_.push_back({stage, {block, block}, is_new});
+    return stages_[owner - placements.begin()].get();
+  };
+  std::vector<Hop> hops;
+  for (int block = 0; block <= 2 * std::ssize(config().layers); ++block) {
+    const Stage* stage = owner_of(block);
+    if (hops.empty() || hops.back().stage != stage) {
+      const bool is_new = std::ranges::find(hops, stage, &Hop::stage) == hops.end();
+      hops.push_back({stage, {block, block}, is_new});
     }
-    ++hops_.back().blocks.end;
+    ++hops.back().blocks.end;
   }
+  return hops;
 }
 
 bool Model::is_recurrent() const { return std::ranges::count(config().layers, Mixer::delta) > 0; }
@@ -79,24 +88,20 @@ void Model::run_trunk(const Step& step, std::span<const RowInput> inputs) {
     }
     return;
   }
-  const bool fills_draft_cache = pools_.mtp && step.kind == StepKind::prefill;
+  const bool is_prefill = step.kind == StepKind::prefill;
+  const std::vector<Hop>& hops = is_prefill && std::ssize(step.rows) >= pools_.streaming_rows ? streaming_hops_ : hops_;
+  const bool fills_draft_cache = pools_.mtp && is_prefill;
   // Only the first hop is given the embeddings, which the MTP layer needs.
-  const bool fills_at_once = fills_draft_cache && stages_.size() == 1;
+  const bool fills_at_once = fills_draft_cache && hops.size() <= 1;
   const int first_parts = settles_cache(step) ? Program::settle_cache : 0;
   const int last_parts = (step.outputs.empty() ? 0 : Program::score) | (fills_at_once ? Program::fill_draft_cache : 0);
-  const Step inner{.kind = step.kind, .runs = step.runs, .rows = step.rows};
 
-  if (team_) {
-    embedding_.fill(inputs, team_->residual(step));
-    team_->run(inner, first_parts);
-  }
+  if (team_) run_team(step, inputs, first_parts, last_parts);
   const Stage* previous = nullptr;
-  for (const Hop& hop : hops_) {
-    const bool is_last = &hop == &hops_.back();
-    const std::span<float> rows = hop.stage->backend().begin(is_last ? step : inner);
-    if (team_) {
-      std::ranges::copy(team_->residual(step), rows.begin());
-    } else if (previous == nullptr) {
+  for (const Hop& hop : hops) {
+    const bool is_last = &hop == &hops.back();
+    const std::span<float> rows = hop.stage->backend().begin(is_last ? step : without_outputs(step));
+    if (previous == nullptr) {
       embedding_.fill(inputs, rows);
     } else {
       std::ranges::copy(previous->backend().emitted(), rows.begin());
@@ -105,6 +110,14 @@ void Model::run_trunk(const Step& step, std::span<const RowInput> inputs) {
     previous = hop.stage;
   }
   if (fills_draft_cache && !fills_at_once) run_on_last(step, inputs, Program::fill_draft_cache);
+}
+
+void Model::run_team(const Step& step, std::span<const RowInput> inputs, int first_parts, int last_parts) {
+  const std::span<float> rows = last().backend().begin(step);
+  embedding_.fill(inputs, rows);
+  for (const auto& stage : std::span(stages_).first(stages_.size() - 1))
+    std::ranges::copy(rows, stage->backend().begin(without_outputs(step)).begin());
+  team_->run(first_parts, last_parts);
 }
 
 void Model::run_draft(const Step& step, std::span<const RowInput> inputs) {

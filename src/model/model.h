@@ -56,15 +56,17 @@ class Model {
   };
 
   const Stage& last() const { return *stages_.back(); }
-  void find_hops(std::span<const Placement> placements);
+  std::vector<Hop> find_hops(std::span<const Placement> placements, bool streaming) const;
+  void run_team(const Step& step, std::span<const RowInput> inputs, int first_parts, int last_parts);
   void run_on_last(const Step& step, std::span<const RowInput> inputs, int parts);
 
   ModelFiles files_;
   PoolShape pools_;
   Embedding embedding_;
   std::vector<std::unique_ptr<Stage>> stages_;
-  std::unique_ptr<ShardTeam> team_;  // If there is one, it runs all blocks but the final norm.
+  std::unique_ptr<ShardTeam> team_;  // In place of hops.
   std::vector<Hop> hops_;
+  std::vector<Hop> streaming_hops_;  // For long prefills.
   std::unique_ptr<Tower> tower_;
 };
 

@@ -22,6 +22,7 @@ struct PoolShape {
   KvFormat kv_format;
   bool mtp = false;
   int offloaded_layers = 0;  // The first so many have their experts in a stage of their own.
+  int streaming_rows = 0;    // A prefill of so many rows or more runs each stage's `streamed` blocks there.
 
   constexpr int slot_cell(int slot) const { return slot * cells_per_slot; }
   constexpr int snapshot_cell(int snapshot) const { return slot_cell(slot_count) + snapshot; }
@@ -37,9 +38,13 @@ struct LayerRange {
   bool starts_early = false;
   bool ends_early = false;
   std::optional<Shard> shard;  // In tensor parallelism, where every stage has a part of all layers.
+  // Layers whose feed-forward blocks another stage has, and which this one fetches from host memory for long prefills.
+  Interval streamed;
+  ExpertCacheShape expert_cache;  // If it has slots, the routed experts of the stage's layers are in host memory.
 
   constexpr bool has_heads_of(Mixer mixer) const { return !experts_only && (!shard || shard->has_heads_of(mixer)); }
   constexpr bool has_mixer(int layer) const { return !experts_only && layer >= first && layer < first + count; }
+  constexpr bool streams(int layer) const { return layer >= streamed.first && layer < streamed.first + streamed.count; }
   constexpr bool has_feed_forward(int layer, const PoolShape& pools) const {
     return layer >= first - (starts_early ? 1 : 0) && layer < first + count - (ends_early ? 1 : 0) &&
            experts_only == (layer < pools.offloaded_layers);
@@ -60,6 +65,8 @@ struct StageLayout {
   size_t layer_state_bytes;
   size_t layer_log_bytes;
   size_t cell_bytes;
+  size_t part_bytes;  // Of a shard's part of one reduction. It has two, which take turns.
+  ExpertCacheShape expert_cache;
 
   size_t page_bytes() const { return layer_page_bytes * attention_layers + draft_page_bytes; }
   size_t state_bytes() const { return layer_state_bytes * delta_layers; }
@@ -83,6 +90,13 @@ WorkspaceShape workspace_shape(const ModelConfig& config, const StageLayout& lay
 
 // Of the stage's layers, without the head. `cost` must have been measured for the stage's kind of device and shard.
 WeightCost layer_cost(const ModelCost& cost, const LayerRange& layers, const PoolShape& pools);
+
+// A cache that holds so many experts of each of the stage's layers, on average.
+ExpertCacheShape expert_cache_shape(const ModelConfig& config, const ModelCost& cost, const LayerRange& layers,
+                                    int kept_experts);
+
+// Of the blocks that it streams.
+WeightCost streamed_cost(const ModelCost& cost, const LayerRange& layers);
 
 // `cost` must have been measured for `kind` and the layers' shard.
 StageBytes stage_bytes(const ModelConfig& config, const ModelCost& cost, DeviceKind kind, const LayerRange& layers,

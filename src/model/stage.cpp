@@ -9,13 +9,14 @@ Stage::Stage(const ModelFiles& files, const Placement& placement, const PoolShap
     : backend_(placement.make_backend(placement.backend)),
       weights_(*backend_),
       layout_(files.trunk->config(), placement.layers, pools),
-      first_layer_(placement.layers.first),
-      is_interrupted_(first_layer_ < pools.offloaded_layers || placement.layers.shard) {
+      layers_(placement.layers),
+      is_interrupted_(layers_.first < pools.offloaded_layers) {
   backend_->reserve(placement.reserved_bytes, workspace_shape(files.trunk->config(), layout_, pools, token_count,
                                                               measure_tower(files, placement.backend.kind)));
   pages_ = allocate(layout_.page_bytes(), pools.page_count);
   states_ = allocate(layout_.state_bytes(), pools.slot_count + pools.snapshot_count);
   cells_ = allocate(layout_.cell_bytes, pools.cell_count());
+  parts_ = allocate(layout_.part_bytes, 2);
 
   Strided pages = pages_;
   Strided states = states_;
@@ -37,13 +38,15 @@ Stage::Stage(const ModelFiles& files, const Placement& placement, const PoolShap
     if (placement.layers.has_mixer(layer))
       attach(mixers_.emplace_back(load_mixer(weights_, files, layer, placement.layers.shard)));
     if (placement.layers.has_feed_forward(layer, pools))
-      feed_forwards_[layer] = load_feed_forward(weights_, files, layer, placement.layers.shard);
+      feed_forwards_[layer] =
+          load_feed_forward(weights_, files, layer, layers_.shard, layers_.expert_cache.slot_count > 0);
   }
   if (layout_.has_head) head_ = load_head(weights_, files);
   if (layout_.has_draft) {
     draft_ = load_draft_head(weights_, files);
     attach(draft_.mixer);
   }
+  streamer_ = std::make_unique<Streamer>(*backend_, files, layers_.streamed);
   backend_->wait();
 }
 
@@ -52,7 +55,7 @@ Strided Stage::allocate(size_t record_bytes, int count) {
 }
 
 void Stage::run(int parts, BlockRange blocks) const {
-  // Between offloaded experts or reductions the programs are many and short, and not worth recording.
+  // Between offloaded experts the programs are many and short, and not worth recording.
   const int program = (parts + (blocks.first << 8)) * (is_interrupted_ && blocks.end - blocks.first == 1 ? -1 : 1);
   const auto ops = [&] { queue(parts, blocks); };
   backend_->run(program, std::cref(ops));
@@ -77,15 +80,20 @@ void Stage::queue(int parts, BlockRange blocks) const {
 void Stage::queue_trunk(BlockRange blocks) const {
   backend_->embed();
   const Projection* last = nullptr;
-  for (int block = blocks.first; block < blocks.end; ++block) {
-    const size_t layer = block / 2;
-    if (layer == feed_forwards_.size()) {
-      backend_->keep(last, head_.norm, cells());
-      return;
-    }
-    last = block % 2 == 0 ? queue_block(mixers_[layer - first_layer_], last) : queue_block(feed_forwards_[layer], last);
+  const int final_norm = 2 * static_cast<int>(feed_forwards_.size());
+  for (int block = blocks.first; block < std::min(blocks.end, final_norm); ++block) last = queue_block(block, last);
+  if (blocks.end > final_norm) {
+    queue_final_norm(last);
+  } else {
+    backend_->emit(last);
   }
-  backend_->emit(last);
+  streamer_->release();
+}
+
+const Projection* Stage::queue_block(int block, const Projection* last) const {
+  const int layer = block / 2;
+  if (block % 2 == 0) return queue_block(mixers_[layer - layers_.first], last);
+  return queue_block(layers_.streams(layer) ? streamer_->take() : feed_forwards_[layer], last);
 }
 
 void Stage::queue_draft(bool only_cache) const {
@@ -105,6 +113,7 @@ void Stage::queue_draft(bool only_cache) const {
 const Projection* Stage::queue_block(const MixerBlock& block, const Projection* last) const {
   Backend& backend = *backend_;
   backend.normalize(last, block.norm, *block.input);
+  streamer_->release();
   backend.project(*block.input);
   if (block.kind == Mixer::attention) {
     backend.attend(*block.input, block.attention, block.output);

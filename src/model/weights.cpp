@@ -7,7 +7,6 @@
 #include <string>
 #include <utility>
 
-#include "backend/footprint.h"
 #include "backend/tower_device.h"
 #include "model/low_bit_store.h"
 #include "model/shards/shard_view.h"
@@ -61,8 +60,9 @@ void read_delta(const Reader& reader, const DeltaConfig& config, MixerBlock& blo
                  .norm = reader.vector("norm")};
 }
 
-const Experts* read_experts(const Reader& reader, int count) {
-  ExpertMatrices matrices{.router = reader.matrix("gate"), .shared_gate = reader.matrix("shared_expert_gate")};
+const Experts* read_experts(const Reader& reader, int count, bool cached) {
+  ExpertMatrices matrices{
+      .router = reader.matrix("gate"), .shared_gate = reader.matrix("shared_expert_gate"), .cached = cached};
   for (int index = 0; index <= count; ++index) {
     const Reader expert = reader.under(index < count ? "experts." + std::to_string(index) : "shared_expert");
     matrices.gates.push_back(expert.matrix("gate_proj"));
@@ -82,11 +82,11 @@ MixerBlock read_mixer(const Reader& layer, const ModelConfig& config, Mixer kind
   return block;
 }
 
-FeedForwardBlock read_feed_forward(const Reader& layer, const ModelConfig& config) {
+FeedForwardBlock read_feed_forward(const Reader& layer, const ModelConfig& config, bool caches_experts = false) {
   FeedForwardBlock block{.norm = layer.vector("post_attention_layernorm")};
   const Reader reader = layer.under("mlp");
   if (config.experts.count > 0) {
-    block.experts = read_experts(reader, config.experts.count);
+    block.experts = read_experts(reader, config.experts.count, caches_experts);
   } else {
     block.gate_up = reader.projection({"gate_proj", "up_proj"});
     block.down = reader.projection({"down_proj"});
@@ -110,6 +110,7 @@ class WeightCounter final : public WeightStore {
 
   const Experts* add(const ExpertMatrices& matrices) override {
     cost_.bytes += footprint(kind_, matrices);
+    cost_.caching = caching_cost(kind_, matrices);
     read(matrices.router, 1);
     for (const auto* list : {&matrices.gates, &matrices.ups, &matrices.downs}) {
       read(list->front(), chosen_experts_);
@@ -162,9 +163,9 @@ MixerBlock load_mixer(WeightStore& store, const ModelFiles& files, int layer, co
 }
 
 FeedForwardBlock load_feed_forward(WeightStore& store, const ModelFiles& files, int layer,
-                                   const std::optional<Shard>& shard) {
+                                   const std::optional<Shard>& shard, bool caches_experts) {
   ShardView tensors(*files.trunk, shard, store.reads_bytes());
-  return read_feed_forward(trunk_layer(store, tensors, layer), tensors.config());
+  return read_feed_forward(trunk_layer(store, tensors, layer), tensors.config(), caches_experts);
 }
 
 Head load_head(WeightStore& store, const ModelFiles& files) {
@@ -192,6 +193,8 @@ WeightCost& WeightCost::operator+=(const WeightCost& other) {
   bytes += other.bytes;
   read_bytes += other.read_bytes;
   multiplications += other.multiplications;
+  caching.saved_bytes += other.caching.saved_bytes;
+  caching.expert_bytes += other.caching.expert_bytes;
   return *this;
 }
 

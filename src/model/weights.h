@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/device.h"
+#include "backend/footprint.h"
 #include "model/model_files.h"
 #include "model/shards/shard.h"
 
@@ -72,7 +72,7 @@ struct DraftHead {
 // A shard that has none of the mixer's heads gets a block without weights.
 MixerBlock load_mixer(WeightStore& store, const ModelFiles& files, int layer, const std::optional<Shard>& shard);
 FeedForwardBlock load_feed_forward(WeightStore& store, const ModelFiles& files, int layer,
-                                   const std::optional<Shard>& shard);
+                                   const std::optional<Shard>& shard, bool caches_experts = false);
 Head load_head(WeightStore& store, const ModelFiles& files);
 DraftHead load_draft_head(WeightStore& store, const ModelFiles& files);
 
@@ -80,6 +80,7 @@ struct WeightCost {
   size_t bytes = 0;       // On the device.
   size_t read_bytes = 0;  // For one token: of the routed experts, only the chosen count.
   double multiplications = 0;
+  CachingCost caching;  // Of its routed experts.
 
   WeightCost& operator+=(const WeightCost& other);
 };

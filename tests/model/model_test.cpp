@@ -54,13 +54,30 @@ class ModelTest : public BackendTest {
     return {.devices = std::vector(shares.size(), kind()), .tensor_shares = shares};
   }
 
+  static void check_expert_cache(const std::string& location, int kept, const std::vector<DeviceKind>& devices) {
+    if (!on_gpu()) GTEST_SKIP() << "the CPU needs no cache";
+    const std::vector<Token> tokens = arbitrary_tokens(120, 2000);
+    const std::span few = std::span(tokens).first(32);
+    Probe resident(location, {.devices = devices});
+    Probe probe(location, {.devices = devices, .cached_experts = kept});
+    EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
+    EXPECT_LT(probe.allocated_bytes().back(), resident.allocated_bytes().back());
+    for (const int rows : {1, 8}) {
+      SCOPED_TRACE(location + " " + std::to_string(rows));
+      EXPECT_TRUE(probe.by_steps(few, rows) == resident.by_steps(few, rows));
+      EXPECT_TRUE(probe.by_prefill(tokens, 12 * rows) == resident.by_prefill(tokens, 12 * rows));
+    }
+  }
+
   // Random weights give flat logits, whose divergence would hide much, so the logits themselves are compared. They also
   // put routers at near-ties, where a row rightly takes other experts, so a mixture is judged by its median row.
-  static void check_against_cpu(const std::string& location) {
+  static void check_against_cpu(const std::string& location, ProbeOptions options = {.devices = {kind()}}) {
     if (!on_gpu()) GTEST_SKIP() << "the CPU is the reference";
     const std::vector<Token> tokens = arbitrary_tokens(160, 248000);
     Probe reference(location, {.devices = {DeviceKind::cpu}});
-    Probe probe(location, {.devices = {kind()}, .eight_bit_prefill = false});
+    Probe in_bytes(location, options);
+    options.eight_bit_prefill = false;
+    Probe probe(location, options);
     EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
     const bool routed = open_checkpoint(location)->config().experts.count > 0;
     const auto error_of = [&](const char* label, std::span<const float> expected, std::span<const float> actual) {
@@ -90,8 +107,7 @@ class ModelTest : public BackendTest {
     expect_alike("steps", expected, probe.by_steps(std::span(tokens).first(24), 1));
     const double decode_error = expect_alike("trees", expected, probe.by_steps(tokens, 8));
     // With the reference's own 0.65%, an 8-bit prefill's 1.2% a product is 1.5 times a decode step's 0.65%.
-    EXPECT_LT(error_of("bytes", expected, Probe(location, {.devices = {kind()}}).by_prefill(tokens, 160)),
-              2 * decode_error);
+    EXPECT_LT(error_of("bytes", expected, in_bytes.by_prefill(tokens, 160)), 2 * decode_error);
     const std::span few = std::span(tokens).first(33);
     expect_alike("drafts", reference.by_draft_head(few), probe.by_draft_head(few));
   }
@@ -117,6 +133,34 @@ TEST_P(ModelTest, SplitOverDevices) {
 TEST_P(ModelTest, ExpertsOnTheCpu) {
   check_fixture("moe-exl3-4.0-mul1", quantized_bound, {.devices = {kind()}, .offloaded_layers = 2});
   check_fixture("gguf/moe-IQ4_XS.gguf", quantized_bound, {.devices = {kind(), kind()}, .offloaded_layers = 4});
+}
+
+TEST_P(ModelTest, StreamedWeights) {
+  check_fixture("moe-exl3-4.0-mul1", quantized_bound,
+                {.devices = {kind()}, .offloaded_layers = 3, .streaming_rows = 1});
+  check_fixture("gguf/moe-IQ4_XS.gguf", quantized_bound,
+                {.devices = {kind(), kind()}, .offloaded_layers = 4, .streaming_rows = 1});
+  check_fixture("dense-exl3-4.0-mul1", quantized_bound, {.devices = {DeviceKind::cpu, kind()}, .streaming_rows = 1});
+}
+
+// So they ran on the device, and each chunk found each layer's weights in the dock.
+TEST_P(ModelTest, StreamedExpertsGiveTheBitsOfResidentOnes) {
+  const std::vector<Token> tokens = arbitrary_tokens(300, 2000);
+  for (const std::string location : {"synthetic:tiny-moe:q4_k_m", "synthetic:tiny-moe:exl3-4.0"}) {
+    Probe resident(location, {.devices = {kind()}});
+    Probe probe(location, {.devices = {kind()}, .offloaded_layers = 4, .streaming_rows = 30});
+    EXPECT_EQ(probe.allocated_bytes(), probe.planned_bytes());
+    for (const int rows : {30, 100})
+      EXPECT_TRUE(probe.by_prefill(tokens, rows) == resident.by_prefill(tokens, rows)) << location << " " << rows;
+    Probe on_cpu(location, {.devices = {kind()}, .offloaded_layers = 4});
+    EXPECT_TRUE(probe.by_prefill(tokens, 25) == on_cpu.by_prefill(tokens, 25)) << location;
+  }
+}
+
+// With slots for one layer's experts, and for a few more.
+TEST_P(ModelTest, CachedExpertsGiveTheBitsOfResidentOnes) {
+  check_expert_cache("synthetic:tiny-moe:q4_k_m", 1, {kind()});
+  check_expert_cache("synthetic:tiny-moe:exl3-4.0", 5, {kind(), kind()});
 }
 
 TEST_P(ModelTest, ShardsOfDenseModels) {
@@ -165,6 +209,20 @@ TEST_P(ModelTest, ShardedTreesGiveTheBitsOfSingleSteps) {
     options.kv_format = {6, 4};
     Probe probe(location, options);
     EXPECT_TRUE(probe.by_steps(tokens, 1) == probe.by_steps(tokens, 8)) << location;
+  }
+}
+
+TEST_P(ModelTest, ShardsGiveTheSameBitsThroughHostMemory) {
+  const std::vector<Token> tokens = arbitrary_tokens(200, 2000);
+  for (const auto& [location, shares] :
+       {std::pair<std::string, std::vector<double>>("synthetic:tiny:exl3-4.0", {2, 3, 3}),
+        {"synthetic:tiny-moe:q4_0", {2, 3}}}) {
+    ProbeOptions options = sharded(shares);
+    Probe direct(location, options);
+    options.peer_access = false;
+    Probe probe(location, options);
+    EXPECT_TRUE(probe.by_prefill(tokens, 150) == direct.by_prefill(tokens, 150)) << location;
+    EXPECT_TRUE(probe.by_steps(tokens, 3) == direct.by_steps(tokens, 3)) << location;
   }
 }
 
@@ -255,6 +313,10 @@ TEST_P(ModelTest, RealWidthGguf) { check_against_cpu("synthetic:9b:q4_k_m:layers
 // Over more layers, 8-bit activations move most rows past some near-tie of a router.
 TEST_P(ModelTest, RealWidthMixtureExl3) { check_against_cpu("synthetic:35b-a3b:exl3-4.0:layers=1"); }
 TEST_P(ModelTest, RealWidthMixtureGguf) { check_against_cpu("synthetic:35b-a3b:q4_k_m:layers=4"); }
+// It has more slots than a block has threads, and they are wider than some layers' experts.
+TEST_P(ModelTest, RealWidthExpertCache) { check_expert_cache("synthetic:35b-a3b:q4_k_m:layers=4", 150, {kind()}); }
+TEST_P(ModelTest, RealWidthShards) { check_against_cpu("synthetic:9b:exl3-4.0:layers=4", sharded({3, 2})); }
+TEST_P(ModelTest, RealWidthMixtureShards) { check_against_cpu("synthetic:35b-a3b:q4_k_m:layers=4", sharded({1, 1})); }
 
 ON_EVERY_BACKEND(ModelTest);
 

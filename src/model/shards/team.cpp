@@ -1,60 +1,114 @@
 #include "model/shards/team.h"
 
 #include <algorithm>
-#include <array>
+
+#include "core/error.h"
 
 namespace pergola {
+namespace {
+
+// Beside the parts of Program, so that no program of the last stage alone has the same number.
+constexpr int team_program = 128;
+
+}  // namespace
 
 ShardTeam::ShardTeam(const ModelConfig& config, std::span<const std::unique_ptr<Stage>> stages,
-                     std::span<const Placement> placements, const PoolShape& pools)
-    : hidden_size_(config.hidden_size),
-      blocks_(2 * config.layers.size()),
-      residual_(std::max(pools.prefill_rows, max_decode_rows) * hidden_size_),
-      emitted_(stages.size()),
-      threads_(static_cast<int>(stages.size())) {
+                     std::span<const Placement> placements)
+    : layers_(config.layers) {
   for (size_t index = 0; index < stages.size(); ++index) {
-    bool is_first = true;
-    for (size_t block = 0; block < blocks_.size(); ++block) {
-      if (block % 2 == 0 && !placements[index].layers.has_heads_of(config.layers[block / 2])) continue;
-      blocks_[block].push_back({stages[index].get(), is_first});
-      is_first = false;
-    }
+    const Placement& placement = placements[index];
+    members_.push_back({stages[index].get(), placement.layers, placement.backend.kind == DeviceKind::cuda});
   }
+  present_.reserve(members_.size());
+  connect(placements);
 }
 
-void ShardTeam::run(const Step& step, int first_parts) {
-  const std::span<float> rows = residual(step);
-  for (int block = 0; block < std::ssize(blocks_); ++block) {
-    const std::vector<Member>& members = blocks_[block];
-    // A thread for each, since the CPU works inside `run`, and a GPU's launches take as long as its kernels.
-    threads_.for_each(members.size(), [&](size_t index, int) {
-      const auto& [stage, is_stages_first] = members[index];
-      std::ranges::copy(rows, stage->backend().begin(step).begin());
-      stage->run(Program::trunk | (is_stages_first ? first_parts : 0), {block, block + 1});
-      emitted_[index] = stage->backend().emitted();
-    });
-    reduce(rows, members.size());
-  }
-}
-
-// Each member has emitted the residual plus its own part. The order is the stages', whichever was done first, and a
-// value's sum involves no other value, so a row's bits do not depend on its company.
-void ShardTeam::reduce(std::span<float> rows, size_t member_count) {
-  constexpr size_t piece_values = 16384;
-  constexpr size_t run_values = 256;
-  threads_.for_each(divide_up(rows.size(), piece_values), [&](size_t piece, int) {
-    const size_t end = std::min(rows.size(), (piece + 1) * piece_values);
-    std::array<float, run_values> sums;
-    for (size_t first = piece * piece_values; first < end; first += run_values) {
-      const size_t count = std::min(run_values, end - first);
-      std::copy_n(&emitted_[0][first], count, sums.begin());
-      for (size_t member = 1; member < member_count; ++member) {
-        const float* emitted = &emitted_[member][first];
-        for (size_t index = 0; index < count; ++index) sums[index] += emitted[index] - rows[first + index];
+void ShardTeam::connect(std::span<const Placement> placements) {
+  // Only a GPU's host memory is pinned, as all GPUs need it.
+  Backend& lender = std::ranges::max_element(members_, {}, &Member::is_gpu)->backend();
+  for (size_t index = 0; index < members_.size(); ++index) {
+    Member& owner = members_[index];
+    for (Member& reader : members_) {
+      const bool is_direct = &reader == &owner || reader.backend().reaches(placements[index].backend);
+      for (const int turn : {0, 1}) {
+        uint16_t*& host_part = owner.host_parts[turn];
+        if (!is_direct && host_part == nullptr) {
+          host_part = reinterpret_cast<uint16_t*>(lender.allocate_host(owner.stage->layout().part_bytes));
+          if (host_part == nullptr) fail("the system would not pin host memory for -sm tensor. -sm layer needs none");
+        }
+        reader.sources[turn].push_back(is_direct ? owner.stage->part(turn) : host_part);
       }
-      std::copy_n(sums.begin(), count, &rows[first]);
     }
-  });
+  }
+}
+
+void ShardTeam::run(int first_parts, int last_parts) {
+  const auto ops = [&] {
+    fork();
+    for (const Member& member : members_) {
+      member.stage->queue(first_parts);
+      member.backend().embed();
+    }
+    const int final_norm = 2 * static_cast<int>(layers_.size());
+    for (int block = 0; block < final_norm; ++block) queue_block(block);
+    members_.back().stage->queue_final_norm(nullptr);
+    members_.back().stage->queue(last_parts);
+    join();
+  };
+  // The CPU's share of the work cannot be recorded.
+  const bool is_recorded = std::ranges::all_of(members_, &Member::is_gpu);
+  enter(0, is_recorded ? team_program + first_parts + last_parts : -1, std::cref(ops));
+}
+
+// All members are inside `run` at once. The last one's is innermost, since a recording replays none of what it holds.
+void ShardTeam::enter(size_t index, int program, const std::function<void()>& ops) {
+  Backend& backend = members_[index].backend();
+  if (index + 1 < members_.size()) {
+    const auto rest = [&] { enter(index + 1, program, ops); };
+    backend.run(-1, std::cref(rest));
+    return;
+  }
+  join();
+  backend.run(program, ops);
+  fork();
+}
+
+void ShardTeam::queue_block(int block) {
+  const int turn = block % 2;
+  const auto has_part = [&](const Member& member) {
+    return turn == 1 || member.layers.has_heads_of(layers_[block / 2]);
+  };
+  // The CPU works as it queues, so the GPUs get their work first.
+  for (const bool on_gpu : {true, false}) {
+    for (Member& member : members_) {
+      if (member.is_gpu != on_gpu) continue;
+      if (has_part(member)) {
+        member.backend().share(member.stage->queue_block(block, nullptr), member.stage->part(turn),
+                               member.host_parts[turn]);
+      }
+      member.mark = member.backend().mark();
+    }
+  }
+  for (const Member& member : members_) {
+    present_.clear();
+    for (size_t index = 0; index < members_.size(); ++index) {
+      const Member& other = members_[index];
+      // Even one without a part is awaited: it has then read the parts that the next block overwrites.
+      if (&other != &member) member.backend().await(other.mark);
+      if (has_part(other)) present_.push_back(member.sources[turn][index]);
+    }
+    member.backend().gather(present_);
+  }
+}
+
+void ShardTeam::fork() {
+  const Mark* mark = members_.back().backend().mark();
+  for (const Member& member : std::span(members_).first(members_.size() - 1)) member.backend().await(mark);
+}
+
+void ShardTeam::join() {
+  for (const Member& member : std::span(members_).first(members_.size() - 1))
+    members_.back().backend().await(member.backend().mark());
 }
 
 }  // namespace pergola

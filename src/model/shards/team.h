@@ -1,40 +1,54 @@
 #pragma once
 
+#include <array>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "core/thread_pool.h"
 #include "model/stage.h"
 
 namespace pergola {
 
-// Runs the trunk's layers on stages that each have a shard of all of them. After every block, the host adds up what
-// the stages have added to the residual.
+// Runs the trunk on stages that each have a shard of all its layers. After every block each of them adds the parts of
+// all to its own residual, in the stages' order, so the residuals keep the same bits. The host queues a whole step at
+// once, and on GPUs alone a decode step is one recording, which the stage with the head holds.
 class ShardTeam {
  public:
   ShardTeam(const ModelConfig& config, std::span<const std::unique_ptr<Stage>> stages,
-            std::span<const Placement> placements, const PoolShape& pools);
+            std::span<const Placement> placements);
 
-  // [row][hidden]: the embeddings before `run`, and the input of the final norm after it.
-  std::span<float> residual(const Step& step) { return std::span(residual_).first(step.rows.size() * hidden_size_); }
-
-  // Each stage runs `first_parts` of Program before its first block. Returns when all are done.
-  void run(const Step& step, int first_parts);
+  // After every back end's `begin`. Of Program, each stage runs `first_parts` before the trunk, and the last one
+  // `last_parts` after it.
+  void run(int first_parts, int last_parts);
 
  private:
+  // A member may write the parts of a feed-forward block while another still reads those of the mixer, so they have a
+  // place each. The index is the block's number modulo 2.
+  template <typename Value>
+  using ByTurn = std::array<Value, 2>;
+
   struct Member {
     const Stage* stage = nullptr;
-    bool is_stages_first = false;
+    LayerRange layers;
+    bool is_gpu = false;
+    ByTurn<uint16_t*> host_parts = {};             // Null if all others reach its own memory.
+    ByTurn<std::vector<const uint16_t*>> sources;  // Where it reads the parts that it adds.
+    const Mark* mark = nullptr;
+
+    Backend& backend() const { return stage->backend(); }
   };
 
-  void reduce(std::span<float> rows, size_t member_count);
+  void connect(std::span<const Placement> placements);
+  void enter(size_t index, int program, const std::function<void()>& ops);
+  void queue_block(int block);
+  // Later work of the others waits for that of the last member so far, and the other way round.
+  void fork();
+  void join();
 
-  size_t hidden_size_;
-  std::vector<std::vector<Member>> blocks_;
-  std::vector<float> residual_;
-  std::vector<std::span<const float>> emitted_;  // By member of the last block.
-  ThreadPool threads_;
+  std::vector<Mixer> layers_;
+  std::vector<Member> members_;
+  std::vector<const uint16_t*> present_;
 };
 
 }  // namespace pergola

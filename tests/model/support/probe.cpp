@@ -18,7 +18,7 @@ std::vector<Placement> place(const ModelFiles& files, const ProbeOptions& option
   };
   const auto add = [&](DeviceKind kind, const LayerRange& layers) {
     placements.push_back(
-        {.backend = {.kind = kind, .eight_bit_prefill = options.eight_bit_prefill},
+        {.backend = {.kind = kind, .eight_bit_prefill = options.eight_bit_prefill, .peer_access = options.peer_access},
          .layers = layers,
          .reserved_bytes =
              stage_bytes(config, measure_weights(files, kind, layers.shard), kind, layers, pools).total()});
@@ -30,10 +30,19 @@ std::vector<Placement> place(const ModelFiles& files, const ProbeOptions& option
   }
   if (pools.offloaded_layers > 0) add(DeviceKind::cpu, {0, pools.offloaded_layers, true});
   for (size_t index = 0; index < options.devices.size(); ++index) {
-    add(options.devices[index], {.first = boundary(index),
-                                 .count = boundary(index + 1) - boundary(index),
-                                 .starts_early = index == 1,
-                                 .ends_early = index == 0 && options.devices.size() > 1});
+    LayerRange layers = {.first = boundary(index),
+                         .count = boundary(index + 1) - boundary(index),
+                         .starts_early = index == 1,
+                         .ends_early = index == 0 && options.devices.size() > 1};
+    const int first = layers.first - (layers.starts_early ? 1 : 0);
+    const int end = std::min(layers.first + layers.count - (layers.ends_early ? 1 : 0), pools.offloaded_layers);
+    if (options.streaming_rows > 0 && end > first) layers.streamed = {first, end - first};
+    if (options.streaming_rows > 0 && pools.offloaded_layers == 0 && index == 1) layers.streamed = {0, first};
+    if (options.cached_experts > 0) {
+      layers.expert_cache =
+          expert_cache_shape(config, measure_weights(files, options.devices[index]), layers, options.cached_experts);
+    }
+    add(options.devices[index], layers);
   }
   return placements;
 }
@@ -65,7 +74,8 @@ Probe::Probe(const std::string& location, const ProbeOptions& options)
              .context = options.context,
              .kv_format = options.kv_format,
              .mtp = files_.draft != nullptr,
-             .offloaded_layers = options.offloaded_layers},
+             .offloaded_layers = options.offloaded_layers,
+             .streaming_rows = options.streaming_rows},
       placements_(place(files_, options, pools_)),
       model_(files_, placements_, pools_, files_.trunk->config().vocabulary_size),
       pages_(run_of(0, pools_.page_count)) {

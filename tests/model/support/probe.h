@@ -16,6 +16,11 @@ struct ProbeOptions {
   std::string draft_location;
   int offloaded_layers = 0;           // Their experts go to a CPU back end.
   std::vector<double> tensor_shares;  // If given, each device has its share of every layer instead.
+  bool peer_access = true;
+  // If not 0, prefills of so many rows run the offloaded experts, or else the first device's feed-forward blocks, on
+  // the later devices.
+  int streaming_rows = 0;
+  int cached_experts = 0;  // If not 0, a GPU keeps only so many for each layer.
 };
 
 // A model with one sequence, run in each of the ways in which it can be. Results are [token][vocabulary] logits.
