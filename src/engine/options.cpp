@@ -44,8 +44,11 @@ DeviceChoice parse_device(std::string_view text) {
   if (name.starts_with("cuda")) {
     choice.index = parse_integer(std::string_view(name).substr(name[4] == ':' ? 5 : 4)).value_or(-1);
     if (choice.index >= 0) return choice;
-  } else if (const Card* card = find_card(name)) {
+  } else if (const size_t link = name.find(":x"); const Card* card = find_card(name.substr(0, link))) {
     choice.card = card->key;
+    if (link == std::string::npos) return choice;
+    choice.lanes = parse_integer(std::string_view(name).substr(link + 2)).value_or(0);
+    if (choice.lanes < 1 || choice.lanes > 32) fail("'{}' is not a link: give 1 to 32 lanes, as in rtx3060:x4", name);
     return choice;
   }
   fail("'{}' is not a device: give cpu, cuda:N, or a card to plan for ({})", trim(text), card_keys());
@@ -108,5 +111,7 @@ std::string format_bytes(size_t bytes) {
   if (mebibytes >= 1000) return fmt::format("{:.2f} GiB", mebibytes / 1024);
   return fmt::format("{:.{}f} MiB", mebibytes, mebibytes < 10 && bytes > 0 ? 1 : 0);
 }
+
+std::string format_rate(double bytes_per_second) { return fmt::format("{:.3g} GB/s", bytes_per_second / 1e9); }
 
 }  // namespace pergola

@@ -15,7 +15,8 @@ PoolShape pool_shape(const Plan& plan) {
           .context = plan.context,
           .kv_format = plan.kv_format,
           .mtp = plan.mtp,
-          .offloaded_layers = plan.stages.front().experts_only ? plan.stages.front().layer_count : 0};
+          .offloaded_layers = plan.stages.front().experts_only ? plan.stages.front().layer_count : 0,
+          .streaming_rows = plan.streaming_rows};
 }
 
 std::string describe(const Plan& plan) {
@@ -42,6 +43,8 @@ std::string describe(const Plan& plan) {
   shard_row("KV heads", &Shard::kv_heads);
   shard_row("Delta keys", &Shard::key_heads);
   shard_row("Width", &Shard::width);
+  const auto slot_count = [](const StagePlan& stage) { return stage.expert_cache.slot_count; };
+  if (std::ranges::any_of(plan.stages, slot_count)) row("Experts kept", slot_count);
   bytes_row("Weights", &StagePlan::weight_bytes);
   bytes_row("Drafts", &StagePlan::draft_bytes);
   bytes_row("KV cache", &StagePlan::cache_bytes);
@@ -50,6 +53,11 @@ std::string describe(const Plan& plan) {
   bytes_row("Driver", [](const StagePlan& stage) { return stage.device.overhead_bytes; });
   bytes_row("Total", &StagePlan::total_bytes);
   bytes_row("Available", [](const StagePlan& stage) { return stage.device.memory_bytes; });
+  if (plan.stages.size() > 1 && plan.stages.back().device.kind == DeviceKind::cuda) {
+    row("Link", [](const StagePlan& stage) {
+      return stage.device.kind == DeviceKind::cuda ? format_rate(stage.device.link_bytes_per_second) : "";
+    });
+  }
 
   text += fmt::format("\nContext       {} tokens, of a pool of {}; --kv {}\n", plan.context,
                       (plan.page_count - 1) * page_tokens, to_string(plan.kv_format));

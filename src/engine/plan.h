@@ -20,7 +20,9 @@ struct DeviceProfile {
   size_t overhead_bytes = 0;  // The part of that which the driver takes.
   size_t host_bytes = 0;      // Free in the machine that it is in.
   double bytes_per_second = 0;
-  double prefill_flops = 0;  // Sustained, as an estimate.
+  double prefill_flops = 0;          // Sustained, as an estimate.
+  double link_bytes_per_second = 0;  // Between a GPU and the host.
+  std::vector<int> peers;            // The GPUs whose memory it can read directly, by index.
 };
 
 // A run of layers on one device. The last stage also holds the head and the MTP layer.
@@ -41,9 +43,13 @@ struct StagePlan {
   bool starts_early = false;
   bool ends_early = false;
 
-  std::optional<Shard> shard;  // With -sm tensor: its part of every layer.
+  std::optional<Shard> shard;  // In tensor parallelism: its part of every layer.
+  Interval streamed;           // These two are as in LayerRange.
+  ExpertCacheShape expert_cache;
 
-  LayerRange layers() const { return {first_layer, layer_count, experts_only, starts_early, ends_early, shard}; }
+  LayerRange layers() const {
+    return {first_layer, layer_count, experts_only, starts_early, ends_early, shard, streamed, expert_cache};
+  }
 
   size_t reserved_bytes() const { return weight_bytes + draft_bytes + cache_bytes + state_bytes + scratch_bytes; }
   size_t total_bytes() const { return reserved_bytes() + device.overhead_bytes; }
@@ -56,10 +62,12 @@ struct Plan {
   int slot_count = 0;
   int snapshot_count = 0;  // Those that the devices hold; more go to host memory.
   int prefill_rows = 0;
+  int streaming_rows = 0;  // The shortest chunk for which the stages' `streamed` blocks are worth fetching.
   KvFormat kv_format;
   bool mtp = false;
   bool lookup = false;
   size_t host_cache_bytes = 0;
+  size_t pinned_bytes = 0;  // Host memory for weights that GPUs fetch.
 
   // For one stream with a short context, without drafts.
   size_t decode_bytes = 0;  // Read per token: the roofline's numerator.

@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <cstdlib>
 #include <deque>
 #include <fstream>
@@ -21,14 +22,20 @@ constexpr size_t mebibyte = size_t{1} << 20;
 const std::string answer_start = "<|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 // Prefill and decode steps round differently, so two replies may part at a near-tie.
+::testing::AssertionResult are_alike(const Reply& reply, const Reply& uncached) {
+  for (size_t index = 0; index < std::min(reply.tokens.size(), uncached.tokens.size()); ++index) {
+    const float difference = std::abs(reply.log_probabilities[index] - uncached.log_probabilities[index]);
+    if (!(difference <= 0.25)) return ::testing::AssertionFailure() << "token " << index << " is off by " << difference;
+    if (reply.tokens[index] == uncached.tokens[index]) continue;
+    if (uncached.margins[index] < 0.25) break;
+    return ::testing::AssertionFailure() << "token " << index << " differs at a margin of " << uncached.margins[index];
+  }
+  return ::testing::AssertionSuccess();
+}
+
 void expect_alike(const Reply& reply, const Reply& uncached) {
   ASSERT_NE(reply.reason, FinishReason::failed) << reply.error;
-  for (size_t index = 0; index < std::min(reply.tokens.size(), uncached.tokens.size()); ++index) {
-    ASSERT_NEAR(reply.log_probabilities[index], uncached.log_probabilities[index], 0.25) << index;
-    if (reply.tokens[index] == uncached.tokens[index]) continue;
-    EXPECT_LT(uncached.margins[index], 0.25) << index;
-    return;
-  }
+  EXPECT_TRUE(are_alike(reply, uncached));
 }
 
 class CacheTest : public BackendTest {
@@ -177,60 +184,122 @@ TEST_P(CacheTest, RequestsThatOutgrowThePoolTakeTurnsAndKeepTheirText) {
 }
 
 // Conversations branch, are cancelled, evict each other and resume, in a pool and a host limit that are far too small.
-TEST_P(CacheTest, RandomTrafficMatchesUncachedRunsAndLeaksNothing) {
+void check_random_traffic(EngineOptions options, size_t host_limit, const std::string& model = tiny_model()) {
   const char* soak = std::getenv("PERGOLA_SOAK_REQUESTS");
   const int requests = soak != nullptr ? std::atoi(soak) : 40;
-  for (const size_t host_limit : {size_t{0}, 12 * mebibyte}) {
-    EngineOptions options = small_options(kind());
-    options.context = 1024;
-    options.slot_count = 3;
-    options.prefill_rows = 128;
-    options.host_cache_bytes = host_limit;
-    if (host_limit > 0) options.devices.push_back({.kind = kind()});
-    TestEngine engine(options);
-    TestEngine reference(small_options(kind(), Speculation::off));
+  EngineOptions plain = small_options(options.devices.front().kind, Speculation::off);
+  plain.kv_format = options.kv_format;
+  TestEngine reference(plain, model);
+  options.context = 1024;
+  options.slot_count = 3;
+  options.prefill_rows = 128;
+  options.host_cache_bytes = host_limit;
+  TestEngine engine(options, model);
 
-    std::mt19937_64 random(host_limit);
-    std::vector<std::vector<Token>> histories = {{}};
-    std::deque<std::pair<Request, Pending>> started;
-    const auto finish_oldest = [&] {
-      auto& [request, pending] = started.front();
-      const Reply reply = pending.reply.get();
-      request.cache_prompt = false;
-      request.max_tokens = static_cast<int>(std::min<size_t>(reply.tokens.size(), 12));
-      expect_alike(reply, reply.tokens.empty() ? reply : reference.run(request));
-      EXPECT_LE(engine.engine().status().cache.host_bytes, host_limit);
-      request.prompt.insert(request.prompt.end(), reply.tokens.begin(), reply.tokens.end());
-      if (request.prompt.size() < 500) histories.push_back(request.prompt);
-      started.pop_front();
-    };
-    for (int index = 0; index < requests; ++index) {
-      std::vector<Token> prompt = histories[histories.size() - 1 - random() % std::min<size_t>(histories.size(), 6)];
-      if (random() % 4 == 0) prompt.resize(random() % (prompt.size() + 1));
-      for (const Token token :
-           engine.tokenizer().encode(question("Repeat: " + python_source(1 + random() % 3, random()))))
-        prompt.push_back(token);
-      Request request = engine.request(prompt, static_cast<int>(random() % 60));
-      request.top_token_count = 2;
-      request.cache_prompt = random() % 8 != 0;
-      started.emplace_back(request, engine.start(request));
-      if (random() % 4 == 0) engine.engine().cancel(started[random() % started.size()].second.id);
-      while (started.size() > random() % 6) finish_oldest();
-    }
-    while (!started.empty()) finish_oldest();
-
-    const EngineStatus status = engine.settled_status();
-    EXPECT_EQ(status.finished_requests, requests);
-    EXPECT_EQ(status.running + status.queued + status.cache.pages_in_use, 0);
-    EXPECT_GT(status.cached_tokens, 0U);
-    // A request that needs the whole pool gets it.
-    Request whole = engine.request(std::vector<Token>(1020, 7), -1);
-    whole.ignore_eos = true;
-    whole.cache_prompt = false;
-    EXPECT_EQ(engine.run(whole).tokens.size(), 4U);
-    EXPECT_GE(engine.settled_status().cache.pages_free, 4);
+  std::mt19937_64 random(host_limit);
+  std::vector<std::vector<Token>> histories = {{}};
+  std::deque<std::pair<Request, Pending>> started;
+  std::vector<std::string> differences;
+  const auto finish_oldest = [&] {
+    auto& [request, pending] = started.front();
+    const Reply reply = pending.reply.get();
+    request.cache_prompt = false;
+    request.max_tokens = static_cast<int>(std::min<size_t>(reply.tokens.size(), 12));
+    EXPECT_NE(reply.reason, FinishReason::failed) << reply.error;
+    const auto alike = are_alike(reply, reply.tokens.empty() ? reply : reference.run(request));
+    if (!alike) differences.emplace_back(alike.message());
+    EXPECT_LE(engine.engine().status().cache.host_bytes, host_limit);
+    request.prompt.insert(request.prompt.end(), reply.tokens.begin(), reply.tokens.end());
+    if (request.prompt.size() < 500) histories.push_back(request.prompt);
+    started.pop_front();
+  };
+  for (int index = 0; index < requests; ++index) {
+    std::vector<Token> prompt = histories[histories.size() - 1 - random() % std::min<size_t>(histories.size(), 6)];
+    if (random() % 4 == 0) prompt.resize(random() % (prompt.size() + 1));
+    for (const Token token :
+         engine.tokenizer().encode(question("Repeat: " + python_source(1 + random() % 3, random()))))
+      prompt.push_back(token);
+    Request request = engine.request(prompt, static_cast<int>(random() % 60));
+    request.top_token_count = 2;
+    request.cache_prompt = random() % 8 != 0;
+    started.emplace_back(request, engine.start(request));
+    if (random() % 4 == 0) engine.engine().cancel(started[random() % started.size()].second.id);
+    while (started.size() > random() % 6) finish_oldest();
   }
+  while (!started.empty()) finish_oldest();
+  // A router has near-ties too, where a row rightly takes another expert. That happens on one device as well.
+  const bool is_mixture = open_checkpoint(model)->config().experts.count > 0;
+  EXPECT_LE(std::ssize(differences), is_mixture ? divide_up(requests, 100) : 0)
+      << ::testing::PrintToString(differences);
+  ::testing::Test::RecordProperty("differences", ::testing::PrintToString(differences));
+
+  const EngineStatus status = engine.settled_status();
+  EXPECT_EQ(status.finished_requests, requests);
+  EXPECT_EQ(status.running + status.queued + status.cache.pages_in_use, 0);
+  EXPECT_GT(status.cached_tokens, 0U);
+  // A request that needs the whole pool gets it.
+  Request whole = engine.request(std::vector<Token>(1020, 7), -1);
+  whole.ignore_eos = true;
+  whole.cache_prompt = false;
+  EXPECT_EQ(engine.run(whole).tokens.size(), 4U);
+  EXPECT_GE(engine.settled_status().cache.pages_free, 4);
 }
+
+TEST_P(CacheTest, RandomTrafficOnOneDevice) { check_random_traffic(small_options(kind()), 0); }
+
+TEST_P(CacheTest, RandomTrafficSplitByLayers) {
+  EngineOptions options = small_options(kind());
+  options.devices.push_back({.kind = kind()});
+  check_random_traffic(options, 12 * mebibyte);
+}
+
+// These have the default cache type, which is quantized.
+class PlacedTraffic : public BackendTest {
+ protected:
+  static void check(EngineOptions options, bool mixture) {
+    const std::string model = mixture ? shared_path("fixtures/moe-exl3-4.0-mul1").string() : tiny_model();
+    SKIP_UNLESS_PRESENT(model);
+    options.kv_format.reset();
+    check_random_traffic(options, 12 * mebibyte, model);
+  }
+
+  static EngineOptions beside(DeviceKind other) {
+    EngineOptions options = small_options(kind());
+    options.devices.push_back({.kind = other});
+    return options;
+  }
+};
+
+TEST_P(PlacedTraffic, Shards) { check(sharded_options(kind()), false); }
+TEST_P(PlacedTraffic, MixtureOnOneDevice) { check(small_options(kind()), true); }
+TEST_P(PlacedTraffic, MixtureByLayers) { check(beside(kind()), true); }
+
+TEST_P(PlacedTraffic, MixtureInShardsThroughHostMemory) {
+  EngineOptions options = sharded_options(kind());
+  options.backend.peer_access = false;
+  check(options, true);
+}
+
+TEST_P(PlacedTraffic, OffloadedExperts) {
+  EngineOptions options = beside(DeviceKind::cpu);
+  options.cpu_expert_layers = 2;
+  check(options, true);
+}
+
+TEST_P(PlacedTraffic, CachedExperts) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU needs no cache";
+  EngineOptions options = small_options(kind());
+  options.cached_experts = 3;
+  check(options, true);
+}
+
+TEST_P(PlacedTraffic, OffloadedLayers) {
+  EngineOptions options = beside(DeviceKind::cpu);
+  options.gpu_layers = 2;
+  check(options, false);
+}
+
+ON_EVERY_BACKEND(PlacedTraffic);
 
 TEST_P(CacheTest, ShardsResumeFromDevicesAndFromFilesOfTheSameCut) {
   const ScratchFolder scratch;

@@ -15,9 +15,13 @@ constexpr size_t gibibyte = size_t{1} << 30;
 // Without a GPU or any weights: the cards are only planned for.
 Plan plan_for(const std::string& model, const std::string& devices, EngineOptions options = {}) {
   options.devices = parse_devices(devices);
+  options.backend.thread_count = 8;
   std::vector<DeviceProfile> profiles = probe_devices(options);
-  for (DeviceProfile& profile : profiles) {
-    if (profile.kind == DeviceKind::cpu) profile.memory_bytes = 48 * gibibyte;
+  for (size_t index = 0; index < profiles.size(); ++index) {
+    DeviceProfile& profile = profiles[index];
+    if (profile.kind != DeviceKind::cpu) continue;
+    const size_t cap = index < options.devices.size() ? options.devices[index].cap_bytes : 0;
+    profile.memory_bytes = cap > 0 ? cap : 48 * gibibyte;
   }
   const ModelFiles files = open_model_files("synthetic:" + model);
   Plan plan = make_plan(files, profiles, options);
@@ -97,6 +101,46 @@ TEST(Planner, OffloadsExpertsBeforeLayers) {
   EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060", {.cpu_expert_layers = 5}).stages.size(), 1U);
 }
 
+TEST(Planner, StreamsOffloadedWeightsWhereThatPays) {
+  const Plan plan = plan_for("35b-a3b:q4_k_m", "rtx3060,cpu");
+  const Plan on_cpu = plan_for("35b-a3b:q4_k_m", "rtx3060,cpu", {.cached_experts = 0, .streams_weights = false});
+  EXPECT_EQ(plan.stages.at(1).streamed, (Interval{0, plan.stages[0].layer_count}));
+  EXPECT_EQ(on_cpu.stages.at(1).streamed.count + on_cpu.pinned_bytes, 0U);
+  EXPECT_GT(plan.prefill_tokens_per_second, 2 * on_cpu.prefill_tokens_per_second);
+  EXPECT_LT(plan.streaming_rows, plan.prefill_rows);
+  EXPECT_THAT(describe(plan), HasSubstr("--no-op-offload"));
+  // A narrower link needs longer chunks to pay.
+  EXPECT_GT(plan_for("35b-a3b:q4_k_m", "rtx3060:x8,cpu").streaming_rows, 1.9 * plan.streaming_rows);
+
+  const Plan cramped = plan_for("35b-a3b:q4_k_m", "rtx3060,cpu=16G");
+  EXPECT_EQ(cramped.pinned_bytes, 0U);
+  EXPECT_THAT(describe(cramped), HasSubstr("no memory for sending"));
+
+  const Plan layers = plan_for("27b:q4_k_m", "rtx3060,cpu", {.gpu_layers = 30});
+  EXPECT_EQ(layers.stages.at(1).streamed, (Interval{0, 34}));
+}
+
+TEST(Planner, CachesExpertsWhereTheLinkOutrunsTheCpu) {
+  const Plan fast = plan_for("35b-a3b:q4_k_m", "rtx5080:x32,cpu");
+  ASSERT_EQ(fast.stages.size(), 1U);
+  EXPECT_GT(fast.stages[0].expert_cache.slot_count, 40 * 128);
+  EXPECT_GT(fast.stages[0].total_bytes(), 0.99 * fast.stages[0].device.memory_bytes);
+  EXPECT_THAT(describe(fast), AllOf(HasSubstr("Experts kept"), HasSubstr("--expert-cache 0")));
+  EXPECT_TRUE(plan_for("35b-a3b:q4_k_m", "rtx5080:x32,cpu", {.cached_experts = 0}).stages.at(0).experts_only);
+  EXPECT_TRUE(plan_for("35b-a3b:q4_k_m", "rtx5080:x32,cpu=12G").stages.at(0).experts_only);
+
+  const Plan slow = plan_for("35b-a3b:q4_k_m", "rtx3060:x8,cpu");
+  EXPECT_TRUE(slow.stages.at(0).experts_only);
+  EXPECT_THAT(describe(slow), HasSubstr("--expert-cache max"));
+  EXPECT_EQ(plan_for("35b-a3b:q4_k_m", "rtx3060:x8", {.cached_experts = 50}).stages.at(0).expert_cache.slot_count,
+            2000);
+  EXPECT_EQ(plan_for("35b-a3b:q4_k_m", "rtx4060,rtx4060", {.cached_experts = 999}).stages.size(), 2U);
+  EXPECT_THAT([] { plan_for("35b-a3b:q4_k_m", "rtx3060,cpu=12G", {.cached_experts = 50}); },
+              ThrowsMessage<Error>(HasSubstr("host memory, of which there are 12.00 GiB")));
+  EXPECT_THAT([] { plan_for("35b-a3b:q4_k_m", "rtx3060", {.cpu_expert_layers = 3, .cached_experts = 50}); },
+              ThrowsMessage<Error>(HasSubstr("-ncmoe")));
+}
+
 TEST(Planner, ObeysSharesAndGpuLayers) {
   EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,rtx4090", {.layer_shares = {3, 1}}).stages.at(0).layer_count, 24);
   EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,rtx4090", {.layer_shares = {1, 0}}).stages.size(), 1U);
@@ -110,8 +154,23 @@ TEST(Planner, ObeysSharesAndGpuLayers) {
 
 Shard shard_of(const Plan& plan, size_t stage) { return plan.stages.at(stage).shard.value_or(Shard()); }
 
-TEST(Planner, CutsTensorsOnlyWhenAsked) {
-  EXPECT_FALSE(plan_for("27b:q4_k_m", "rtx3060,rtx3060").stages.at(0).shard);
+TEST(Planner, CutsTensorsOnlyOverWideLinks) {
+  const Plan wide = plan_for("27b:q4_k_m", "rtx3060,rtx3060:x16", {.context = 32768});
+  EXPECT_TRUE(wide.stages.at(0).shard);
+  EXPECT_THAT(describe(wide), AllOf(HasSubstr("25.6 GB/s"), HasSubstr("which is better"), HasSubstr("through host")));
+  for (const char* devices : {"rtx3060,rtx3060:x4", "rtx5060ti,rtx3060", "rtx3060:x2,rtx3060:x16"}) {
+    const Plan narrow = plan_for("27b:q4_k_m", devices, {.context = 32768});
+    EXPECT_FALSE(narrow.stages.at(0).shard) << devices;
+    EXPECT_THAT(describe(narrow), HasSubstr("slows prompts too much on a link of")) << devices;
+  }
+  for (const EngineOptions& options : {EngineOptions{.layer_shares = {1, 1}, .context = 8192},
+                                       EngineOptions{.split_mode = SplitMode::layer, .context = 8192}})
+    EXPECT_FALSE(plan_for("27b:q4_k_m", "rtx3060,rtx3060:x16", options).stages.at(0).shard);
+  EXPECT_EQ(plan_for("9b:q4_k_m", "rtx3060,rtx3060:x16").stages.size(), 1U);
+  EXPECT_THAT(describe(plan_for("35b-a3b:q4_k_m", "rtx3080,rtx3080,rtx3080")), HasSubstr("cannot cut"));
+}
+
+TEST(Planner, CutsTensorsWhenAsked) {
   const EngineOptions options{.split_mode = SplitMode::tensor, .context = 8192};
   const Plan plan = plan_for("27b:q4_k_m", "rtx4090,rtx3090", options);
   EXPECT_EQ(plan.stages.at(1).device.name, "rtx4090");
@@ -128,7 +187,7 @@ TEST(Planner, ShardsFollowSharesOrElseMemory) {
   EXPECT_EQ(shard_of(shared, 0), (Shard{{0, 3}, {0, 12}, {0, 9216}, {}, false}));
   EXPECT_EQ(shard_of(shared, 1), (Shard{{3, 1}, {12, 4}, {9216, 3072}, {}, true}));
   // The faster card is too small for its share by speed.
-  const Plan tight = plan_for("27b:q4_k_m", "rtx3080,rtx4060ti", {.split_mode = SplitMode::tensor, .context = 32768});
+  const Plan tight = plan_for("27b:q4_k_m", "rtx3080,rtx4060ti", {.split_mode = SplitMode::tensor, .context = 65536});
   EXPECT_EQ(tight.stages.at(1).device.name, "rtx3080");
   EXPECT_LT(shard_of(tight, 1).width.count, shard_of(tight, 0).width.count);
 }
@@ -168,9 +227,11 @@ TEST(EngineOptions, ParsesWhatUsersType) {
   EXPECT_EQ(devices[1].kind, DeviceKind::cuda);
   EXPECT_EQ(devices[2].cap_bytes, gibibyte / 2);
   EXPECT_EQ(devices[3].card, "rtx4070ti");
+  EXPECT_EQ(parse_devices("rtx3060:x4=8G").at(0).lanes, 4);
   for (const char* type : {"f16", "8", "6,4", "f16,2"}) EXPECT_EQ(to_string(parse_kv_format(type)), type);
 
-  for (const char* bad : {"cuda:", "cuda:-1", "cuda:0=8", "cuda:0=0", "cpu,", "vulkan", "rtx306"})
+  for (const char* bad :
+       {"cuda:", "cuda:-1", "cuda:0=8", "cuda:0=0", "cpu,", "vulkan", "rtx306", "rtx3060:x", "rtx3060:x0", "rtx3060:4"})
     EXPECT_THROW(parse_devices(bad), Error) << bad;
   for (const char* bad : {"", "9", "1", "6,", "6,4,2", "8x"}) EXPECT_THROW(parse_kv_format(bad), Error) << bad;
   for (const char* bad : {"", "G", "-1G", "nanG", "1X", "1e30G"}) EXPECT_THROW(parse_bytes(bad), Error) << bad;

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <deque>
 #include <map>
 #include <numeric>
 
@@ -226,10 +227,13 @@ TEST_P(RequestTest, ASinkThatThrowsFailsItsRequestAlone) {
 }
 
 TEST_P(RequestTest, AStalledDeviceFailsEveryRequestAndShows) {
-  for (const int waits : {0, 1, 5, 12}) {
+  using enum SplitMode;
+  for (const auto& [waits, mode] :
+       {std::pair(0, layer), {1, layer}, {5, layer}, {12, layer}, {0, tensor}, {3, tensor}}) {
     std::atomic<int> waits_left = 1000000;
     EngineOptions options = small_options(kind());
     options.devices.push_back({.kind = kind()});
+    options.split_mode = mode;
     options.slot_count = 2;
     options.make_backend = [&](const BackendOptions& backend) {
       return std::make_unique<FaultyBackend>(make_backend(backend), [&] {
@@ -244,6 +248,25 @@ TEST_P(RequestTest, AStalledDeviceFailsEveryRequestAndShows) {
     EXPECT_THAT(engine.engine().status().failure, HasSubstr("deadline"));
     EXPECT_EQ(engine.run(engine.request(question("Hello"))).reason, FinishReason::failed);
   }
+}
+
+// The first stage can then start a chunk while the last still has the one before.
+TEST_P(RequestTest, ASplitDoesNotWaitForItsLastStageBetweenChunks) {
+  EngineOptions options = small_options(kind());
+  options.devices.push_back({.kind = kind()});
+  options.prefill_rows = 128;
+  std::deque<std::atomic<int>> waits;
+  options.make_backend = [&](const BackendOptions& backend) {
+    return std::make_unique<FaultyBackend>(make_backend(backend), [count = &waits.emplace_back()] { ++*count; });
+  };
+  TestEngine engine(options);
+  Request request = engine.request(std::vector<Token>(1100, 7), 1);
+  request.cache_prompt = false;
+  std::vector<std::pair<int, int>> counts;
+  engine.start(request, {}, [&](const PromptProgress&) { counts.emplace_back(waits[0], waits[1]); }).reply.get();
+  ASSERT_GT(counts.size(), 8U);
+  EXPECT_EQ(counts[8].first - counts[0].first, 8);
+  EXPECT_EQ(counts[8].second, counts[0].second);
 }
 
 TEST_P(RequestTest, ShuttingDownCancelsWhatIsLeft) {

@@ -63,11 +63,14 @@ void declare_placement(Options& options, EngineOptions& engine) {
               [&engine](const std::string& text) { engine.devices = parse_any_devices(text); });
   options.add("--tensor-split,-ts", "A,B", "Each device's share of the layers, or of every layer",
               shares_into(engine.layer_shares));
-  options.add("--split-mode,-sm", "none|layer|tensor", "none keeps to one GPU; tensor cuts every layer",
+  options.add("--split-mode,-sm", "auto|none|layer|tensor", "none keeps to one GPU; tensor cuts every layer",
               [&engine](const std::string& text) {
-                constexpr std::array modes{SplitMode::none, SplitMode::layer, SplitMode::tensor, SplitMode::tensor};
-                engine.split_mode = modes[parse_choice(text, {"none", "layer", "row", "tensor"})];
+                using enum SplitMode;
+                constexpr std::array modes{automatic, none, layer, tensor, tensor};
+                engine.split_mode = modes[parse_choice(text, {"auto", "none", "layer", "row", "tensor"})];
               });
+  options.add_switch("--no-peer-access", "GPUs exchange sums through host memory only", engine.backend.peer_access,
+                     false);
   options.add("--n-gpu-layers,-ngl,--gpu-layers", "N|all|auto", "Layers on GPUs; the rest run on the CPU",
               [&engine](const std::string& text) {
                 const std::string word = lower_case(text);
@@ -79,6 +82,14 @@ void declare_placement(Options& options, EngineOptions& engine) {
   options.add("--cpu-moe,-cmoe", "", "Run all experts on the CPU", [&engine](const std::string& text) {
     if (parse_boolean(text)) engine.cpu_expert_layers = all_layers;
   });
+  options.add("--expert-cache", "N|max|auto", "Experts of a layer that GPUs keep, fetching the rest; 0 for no cache",
+              [&engine](const std::string& text) {
+                const std::string word = lower_case(text);
+                engine.cached_experts.reset();
+                if (word != "auto") engine.cached_experts = word == "max" ? 1 << 30 : parse_integer(text, 0, 1 << 30);
+              });
+  options.add_switch("--no-op-offload", "Offloaded weights stay on the CPU for long prompts too",
+                     engine.streams_weights, false);
   options.add("--threads,-t", "N", "CPU threads (all physical cores)", [&engine](const std::string& text) {
     engine.backend.thread_count = std::max(static_cast<int>(parse_integer(text, -1, 4096)), 0);
   });

@@ -76,6 +76,12 @@ Lineup tensor_lineup(const std::vector<DeviceProfile>& devices, const std::vecto
 
 }  // namespace
 
+Lineup with_expert_caches(Lineup gpus, const DeviceProfile& cpu, int most_kept) {
+  gpus.cached_experts = most_kept;
+  gpus.pinnable_bytes = cpu.memory_bytes;
+  return gpus;
+}
+
 std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, const EngineOptions& options,
                                      const ModelConfig& config) {
   const int layer_count = static_cast<int>(config.layers.size());
@@ -92,6 +98,10 @@ std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, 
   // Cards that are only planned for stand for a machine, in which the planner has its usual choice.
   const bool is_named = !options.devices.empty() && std::ranges::all_of(devices, &DeviceProfile::present);
 
+  const bool caches_experts = has_experts && !gpus.empty() && options.cached_experts > 0;
+  if (caches_experts && (cpu_layers > 0 || expert_layers > 0 || options.split_mode == SplitMode::tensor))
+    fail("--expert-cache runs whole layers on GPUs, so -ngl, -ncmoe and -sm tensor cannot go with it");
+
   if (options.split_mode == SplitMode::tensor) {
     const Lineup lineup = tensor_lineup(shares_all || gpus.empty() ? devices
                                         : has_shares || is_named   ? gpus
@@ -104,7 +114,7 @@ std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, 
       return {lineup};
     }
   }
-  if (shares_all && cpu_layers == 0 && expert_layers == 0) {
+  if (shares_all && cpu_layers == 0 && expert_layers == 0 && !caches_experts) {
     return {shared_lineup(devices, options.layer_shares, layer_count)};
   }
   if (gpus.empty()) {
@@ -127,6 +137,7 @@ std::vector<Lineup> possible_lineups(const std::vector<DeviceProfile>& devices, 
   }
   if (cpu == devices.end()) return lineups;
   const Lineup widest = single_gpu ? lineups.front() : lineups.back();
+  if (caches_experts) return {with_expert_caches(widest, *cpu, *options.cached_experts)};
   // Experts are most of a mixture's bytes, and the least read.
   if (has_experts && !options.cpu_expert_layers) lineups.push_back(after_cpu(*cpu, 0, widest, true));
   if (!options.gpu_layers && !has_shares) {

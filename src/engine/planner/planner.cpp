@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <optional>
 
 #include "core/error.h"
 #include "engine/plan.h"
+#include "engine/planner/comparison.h"
 #include "engine/planner/lineups.h"
 #include "engine/planner/sharder.h"
 #include "engine/planner/splitter.h"
@@ -50,20 +52,6 @@ PoolShape with_context(PoolShape pools, int context) {
   return pools;
 }
 
-// The greatest value up to `most` that passes, or 0.
-template <typename Test>
-int greatest(int most, const Test& passes) {
-  int low = 0;
-  for (int high = most, next = most; low < high; next = (low + high + 1) / 2) {
-    if (passes(next)) {
-      low = next;
-    } else {
-      high = next - 1;
-    }
-  }
-  return low;
-}
-
 class Planner {
  public:
   Planner(const ModelFiles& files, const std::vector<DeviceProfile>& devices, const EngineOptions& options)
@@ -81,6 +69,77 @@ class Planner {
 
   Plan plan() {
     const Lineup& lineup = choose_lineup();
+    Choice choice = {lineup, fill(lineup)};
+    std::vector<std::string> notes = {consider_rival(choice), consider_expert_caches(choice)};
+    // The CPU has no work then, of which the first note would tell.
+    if (choice.lineup.cached_experts > 0) notes.front().clear();
+    notes.insert(notes.begin(), explain_lineup(choice, &lineup == &lineups_.front()));
+    std::erase(notes, "");
+    choice.plan.notes = std::move(notes);
+    explain(choice.plan, choice.lineup);
+    return choice.plan;
+  }
+
+ private:
+  struct Choice {
+    Lineup lineup;
+    Plan plan;
+  };
+
+  template <typename Compare>
+  static std::string adopt(Choice& choice, const Choice& rival, const Compare& compare) {
+    Comparison comparison = compare(choice.plan, rival.plan);
+    if (comparison.prefers_second) choice = rival;
+    return std::move(comparison.note);
+  }
+
+  // The same devices may work in a second way. This takes it if it is better and the options allow, and says why.
+  std::string consider_rival(Choice& choice) {
+    const std::vector<DeviceProfile> devices = choice.lineup.devices;
+    if (devices.size() == 1 || choice.lineup.cached_experts > 0) return "";
+    if (choice.lineup.splits_tensors) {
+      const std::optional<Choice> by_layers = attempt({devices, std::vector<int>(devices.size())});
+      return by_layers && !uses_cpu(choice.lineup) ? compare_splits(by_layers->plan, choice.plan).note : "";
+    }
+    if (uses_cpu(choice.lineup)) {
+      if (!options_.streams_weights || std::ranges::any_of(std::span(devices).subspan(1), is_cpu)) return "";
+      Lineup streaming = choice.lineup;
+      streaming.streams_weights = true;
+      const std::optional<Choice> rival = attempt(streaming);
+      return rival ? adopt(choice, *rival, compare_offloads)
+                   : "The CPU reads prompts too: there is no memory for sending its weights to the GPU.";
+    }
+    if (options_.split_mode != SplitMode::automatic || !options_.layer_shares.empty()) return "";
+    const Lineup by_tensors = {.devices = devices, .splits_tensors = true};
+    try {
+      sharder_.emplace(*files_.trunk, splitter_, by_tensors);
+    } catch (const Error& error) {
+      return std::string(error.what()) + ".";
+    }
+    const std::optional<Choice> rival = attempt(by_tensors);
+    return rival ? adopt(choice, *rival, compare_splits) : "Split by tensors (-sm tensor), the model would not fit.";
+  }
+
+  std::string consider_expert_caches(Choice& choice) {
+    const Lineup& lineup = choice.lineup;
+    if (!lineup.offloads_experts || options_.cpu_expert_layers || options_.cached_experts) return "";
+    const Lineup gpus = {{lineup.devices.begin() + 1, lineup.devices.end()},
+                         {lineup.layer_counts.begin() + 1, lineup.layer_counts.end()}};
+    Lineup cached = with_expert_caches(gpus, lineup.devices.front(), splitter_.config().experts.count);
+    // Some systems refuse to pin more, and the model would then not load.
+    cached.pinnable_bytes /= 2;
+    const std::optional<Choice> rival = attempt(cached);
+    return rival ? adopt(choice, *rival, compare_expert_homes) : "";
+  }
+
+  std::optional<Choice> attempt(const Lineup& lineup) {
+    const int context = options_.context > 0 ? options_.context : std::min(page_tokens, max_context());
+    if (!fits(lineup, with_context(lean_, context))) return std::nullopt;
+    return Choice{lineup, fill(lineup)};
+  }
+
+  // The largest pools that a lineup holds.
+  Plan fill(const Lineup& lineup) {
     const int limit = options_.context > 0 ? options_.context : default_context_limit(lineup);
     const int lean_context = largest_context(lineup, lean_, limit);
     int floor = lean_context == limit ? limit : lean_context / 20 * 17;
@@ -89,19 +148,16 @@ class Planner {
     PoolShape pools = add_comforts(lineup, with_context(lean_, floor));
     pools = with_context(pools, std::max(floor, largest_context(lineup, pools, limit)));
     // A card with room to spare keeps a second full conversation.
-    if (options_.context == 0 && lineup.devices.size() == 1 && !uses_cpu(lineup)) {
+    if (options_.context == 0 && lineup.devices.size() == 1 && !uses_cpu(lineup) && lineup.cached_experts == 0) {
       pools.page_count = greatest(2 * pools.page_count, [&](int count) {
         PoolShape wider = pools;
         wider.page_count = count;
         return fits(lineup, wider);
       });
     }
-    Plan result = assemble(lineup, pools);
-    explain(result, lineup);
-    return result;
+    return assemble(lineup, pools);
   }
 
- private:
   int max_context() const { return splitter_.config().max_context; }
   bool fits(const Lineup& lineup, const PoolShape& pools) { return !split(lineup, pools).empty(); }
 
@@ -119,7 +175,7 @@ class Planner {
   int default_context_limit(const Lineup& lineup) const {
     const auto [slowest, fastest] = std::ranges::minmax_element(lineup.devices, {}, &DeviceProfile::bytes_per_second);
     const bool even = slowest->bytes_per_second > 0.9 * fastest->bytes_per_second;
-    if (lineup.offloads_experts) return std::min(max_context(), long_context);
+    if (lineup.offloads_experts || lineup.cached_experts > 0) return std::min(max_context(), long_context);
     if (uses_cpu(lineup)) return std::min(max_context(), even ? 2 * agent_context : agent_context);
     return even ? max_context() : std::min(max_context(), long_context);
   }
@@ -159,6 +215,10 @@ class Planner {
         format_bytes(whole.total_bytes()), format_bytes(whole.weight_bytes), format_bytes(memory(roomiest)),
         roomiest.devices.size() > 1 ? " on devices that each need room of their own" : "");
 
+    if (roomiest.cached_experts > 0) {
+      message += fmt::format("\n  --expert-cache moves the routed experts to host memory, of which there are {}",
+                             format_bytes(roomiest.pinnable_bytes));
+    }
     const int as_asked = largest_anywhere(lean_);
     if (as_asked > 0) message += fmt::format("\n  -c {} would fit", as_asked);
     bool has_advice = as_asked > 0;
@@ -177,21 +237,31 @@ class Planner {
     advise("-ub 256", [](PoolShape& pools) { pools.prefill_rows = 256; });
     if (files_.tower) message += "\n  --no-mmproj, or a smaller --image-max-tokens, may save some memory";
     if (!has_advice) {
-      message += fmt::format("\n  it would take a file with fewer bits, or {}",
-                             uses_cpu(roomiest) ? "more memory" : "the CPU as one of --devices");
+      message += fmt::format(
+          "\n  it would take a file with fewer bits, or {}",
+          uses_cpu(roomiest) || roomiest.cached_experts > 0 ? "more memory" : "the CPU as one of --devices");
     }
     throw Error(message);
   }
 
   PoolShape add_comforts(const Lineup& lineup, PoolShape pools) {
     // Other streams stand still during a chunk, so it should take no more than a second.
-    const Plan lean = assemble(lineup, pools);
+    Plan lean = assemble(lineup, pools);
     const double rows_per_second = lean.prefill_tokens_per_second;
     const bool is_recurrent = std::ranges::count(splitter_.config().layers, Mixer::delta) > 0;
     for (const auto& [field, value] : comforts) {
       PoolShape next = pools;
       next.*field = value;
       const bool is_second_slot = field == &PoolShape::slot_count && value == 2;
+      if (field == &PoolShape::prefill_rows && (lineup.streams_weights || lineup.cached_experts > 0)) {
+        // Every chunk waits for all the weights, so a longer one is worth both its pause and some layers.
+        if (options_.prefill_rows > 0 || value >= 2 * pools.context || !fits(lineup, next)) continue;
+        Plan longer = assemble(lineup, next);
+        if (turn_seconds(longer) > 0.97 * turn_seconds(lean)) continue;
+        lean = std::move(longer);
+        pools = next;
+        continue;
+      }
       if (field == &PoolShape::prefill_rows) {
         const bool on_cpu_alone = std::ranges::all_of(lineup.devices, is_cpu);
         const bool too_long =
@@ -227,50 +297,57 @@ class Planner {
     const PoolShape planned = pool_shape(plan);
     size_t host_bytes = lineup.devices.front().host_bytes;
     double decode_seconds = 0;
-    double prefill_seconds = 0;
+    double prefill_seconds = splitter_.prefill_seconds(plan.stages, planned);
     for (const StagePlan& stage : plan.stages) {
       if (is_cpu(stage.device)) host_bytes -= std::min(host_bytes, stage.reserved_bytes());
+      plan.pinned_bytes += splitter_.pinned_expert_bytes(stage);
       plan.decode_bytes += splitter_.decode_bytes(stage, planned);
       plan.prefill_flops_per_token += splitter_.prefill_flops(stage, planned);
       decode_seconds += splitter_.decode_seconds(stage, planned);
-      // Stages work on successive chunks at once.
-      prefill_seconds =
-          std::max(prefill_seconds, splitter_.prefill_seconds(stage.device, splitter_.prefill_flops(stage, planned)));
     }
     if (sharder_ && lineup.splits_tensors) {
       const ShardTimes times = sharder_->times(plan.stages, planned);
       decode_seconds = times.decode();
       prefill_seconds = times.prefill();
     }
+    if (const StreamingCost streaming = splitter_.streaming_cost(plan.stages); streaming.saved_row_seconds > 0) {
+      plan.streaming_rows =
+          static_cast<int>(std::min(std::ceil(streaming.chunk_seconds / streaming.saved_row_seconds), 1e9));
+      plan.pinned_bytes = streaming.bytes;
+    }
+    host_bytes -= std::min(host_bytes, plan.pinned_bytes);
     plan.decode_tokens_per_second = 1 / decode_seconds;
     plan.prefill_tokens_per_second = 1 / prefill_seconds;
     plan.host_cache_bytes = options_.host_cache_bytes.value_or(std::min(host_bytes / 4, size_t{32} << 30));
     return plan;
   }
 
+  std::string explain_lineup(const Choice& choice, bool is_first) const {
+    const auto& [chosen, plan] = choice;
+    if (chosen.cached_experts > 0) {
+      return fmt::format(
+          "The routed experts lie in {} of host memory. The GPU keeps those that it used last, and fetches the others.",
+          format_bytes(plan.pinned_bytes));
+    }
+    if (!is_first && uses_cpu(chosen)) {
+      return fmt::format(
+          "The GPUs are too small, so {} on the CPU. A file with fewer bits, or a smaller -c, may be much faster.",
+          is_mixed(chosen) ? fmt::format("{} layers{} run", plan.stages.front().layer_count,
+                                         chosen.offloads_experts ? "' experts" : "")
+                           : "the model runs");
+    }
+    if (!is_first && chosen.devices.size() > 1)
+      return "No single GPU holds the model and its context, so the faster ones take as much of it as they can.";
+    if (chosen.devices.size() == 1 && lineups_.size() > 1 && !uses_cpu(lineups_[1]))
+      return fmt::format("{} is the fastest GPU that holds the model alone, so it is not split.",
+                         chosen.devices[0].name);
+    return "";
+  }
+
   void explain(Plan& plan, const Lineup& lineup) {
     const auto note = [&plan](std::string text) { plan.notes.push_back(std::move(text)); };
-    if (&lineup != &lineups_.front() && uses_cpu(lineup)) {
-      note(fmt::format(
-          "The GPUs are too small, so {} on the CPU. A file with fewer bits, or a smaller -c, may be much faster.",
-          is_mixed(lineup) ? fmt::format("{} layers{} run", plan.stages.front().layer_count,
-                                         lineup.offloads_experts ? "' experts" : "")
-                           : "the model runs"));
-    } else if (&lineup != &lineups_.front() && lineup.devices.size() > 1) {
-      note("No single GPU holds the model and its context, so the faster ones take as many layers as they can.");
-    } else if (lineup.devices.size() == 1 && lineups_.size() > 1 && !uses_cpu(lineups_[1])) {
-      note(fmt::format("{} is the fastest GPU that holds the model alone; a split would only slow it.",
-                       lineup.devices[0].name));
-    }
-    if (sharder_) {
-      plan.notes = sharder_->explain(plan.stages, pool_shape(plan));
-      const Lineup by_layers = {lineup.devices, std::vector<int>(lineup.devices.size())};
-      if (fits(by_layers, pool_shape(plan))) {
-        const Plan other = assemble(by_layers, pool_shape(plan));
-        note(
-            fmt::format("Split by layers, the estimate would be {:.0f} tokens/s decoding, and {:.0f} reading a prompt.",
-                        other.decode_tokens_per_second, other.prefill_tokens_per_second));
-      }
+    if (sharder_ && lineup.splits_tensors) {
+      std::ranges::for_each(sharder_->explain(plan.stages, pool_shape(plan)), note);
     } else if (options_.split_mode == SplitMode::tensor) {
       note("-sm tensor has no effect without a second device to share the layers.");
     }
@@ -304,7 +381,7 @@ class Planner {
   const EngineOptions& options_;
   Splitter splitter_;
   std::vector<Lineup> lineups_;
-  std::optional<Sharder> sharder_;  // If the one lineup splits tensors.
+  std::optional<Sharder> sharder_;  // For the one lineup that splits tensors.
   PoolShape lean_;
 };
 

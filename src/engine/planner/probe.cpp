@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <cmath>
 #include <fstream>
 #include <limits>
+#include <map>
 #include <string>
 
+#include "backend/bandwidth.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
 #include "engine/plan.h"
@@ -12,7 +15,8 @@ namespace pergola {
 namespace {
 
 constexpr size_t mebibyte = size_t{1} << 20;
-constexpr double sustained_share = 0.45;  // Of a card's nominal 8-bit rate, over a whole prefill.
+constexpr double sustained_share = 0.45;         // Of a card's nominal 8-bit rate, over a whole prefill.
+constexpr double lane_bytes_per_second = 1.6e9;  // What a lane of PCIe 4.0 delivers.
 
 size_t available_host_bytes() {
   size_t kibibytes = 0;
@@ -46,10 +50,11 @@ DeviceProfile gpu_profile(const GpuInfo& gpu) {
           .memory_bytes = gpu.free_bytes - std::min(gpu.free_bytes, margin) + gpu.context_bytes,
           .overhead_bytes = gpu.context_bytes,
           .bytes_per_second = gpu.bytes_per_second,
-          .prefill_flops = operations * sustained_share};
+          .prefill_flops = operations * sustained_share,
+          .peers = gpu.peers};
 }
 
-DeviceProfile absent_profile(const Card& card, int index) {
+DeviceProfile absent_profile(const Card& card, int index, int lanes) {
   // A driver keeps some of the memory for itself, and a context grows with the card.
   return {.kind = DeviceKind::cuda,
           .index = index,
@@ -58,7 +63,29 @@ DeviceProfile absent_profile(const Card& card, int index) {
           .memory_bytes = (size_t{1024} * card.gibibytes - 512) * mebibyte,
           .overhead_bytes = (224 + card.multiprocessors * size_t{3} / 2) * mebibyte,
           .bytes_per_second = card.gigabytes_per_second * 1e9,
-          .prefill_flops = card.eight_bit_teraops * 1e12 * sustained_share};
+          .prefill_flops = card.eight_bit_teraops * 1e12 * sustained_share,
+          .link_bytes_per_second = lanes * lane_bytes_per_second};
+}
+
+// Links differ by powers of two. Rounding to them keeps the noise of a measurement from changing the plan.
+double probe_link(int index, BackendOptions options) {
+  options.index = index;
+  try {
+    return lane_bytes_per_second *
+           std::exp2(std::round(std::log2(cuda::measure_link(options) / lane_bytes_per_second)));
+  } catch (const Error&) {
+    return lane_bytes_per_second;  // A card that is full or unusable must not stop a plan that leaves it out.
+  }
+}
+
+void probe_links(std::vector<DeviceProfile>& profiles, const BackendOptions& options) {
+  std::map<int, double> links;
+  for (DeviceProfile& profile : profiles) {
+    if (profile.kind != DeviceKind::cuda || !profile.present) continue;
+    if (!links.contains(profile.index)) links[profile.index] = probe_link(profile.index, options);
+    profile.link_bytes_per_second = links[profile.index];
+    if (!options.peer_access) profile.peers.clear();
+  }
 }
 
 bool is_real_gpu(const DeviceChoice& choice) { return choice.kind == DeviceKind::cuda && choice.card.empty(); }
@@ -90,8 +117,11 @@ std::vector<DeviceProfile> probe_devices(const EngineOptions& options) {
   if (options.devices.empty()) std::ranges::transform(gpus, std::back_inserter(profiles), gpu_profile);
   for (const DeviceChoice& choice : options.devices) {
     if (!choice.card.empty()) {
+      // Most desktops have one wide slot.
+      const bool is_first = std::ranges::count(profiles, DeviceKind::cuda, &DeviceProfile::kind) == 0;
+      const int lanes = choice.lanes > 0 ? choice.lanes : is_first ? 16 : 4;
       DeviceProfile& profile =
-          profiles.emplace_back(absent_profile(*find_card(choice.card), static_cast<int>(profiles.size())));
+          profiles.emplace_back(absent_profile(*find_card(choice.card), static_cast<int>(profiles.size()), lanes));
       if (choice.cap_bytes > 0) profile.memory_bytes = choice.cap_bytes;
       continue;
     }
@@ -104,11 +134,13 @@ std::vector<DeviceProfile> probe_devices(const EngineOptions& options) {
         profiles.emplace_back(is_real_gpu(choice) ? gpu_profile(*gpu) : cpu_profile(options, host_bytes));
     profile.memory_bytes = share_of_memory(profile, choice, options.devices);
   }
-  const bool implies_cpu = options.devices.empty() || options.gpu_layers || options.cpu_expert_layers;
+  const bool implies_cpu =
+      options.devices.empty() || options.gpu_layers || options.cpu_expert_layers || options.cached_experts > 0;
   if (implies_cpu && std::ranges::count(profiles, DeviceKind::cpu, &DeviceProfile::kind) == 0) {
     profiles.push_back(cpu_profile(options, host_bytes));
   }
   for (DeviceProfile& profile : profiles) profile.host_bytes = host_bytes;
+  if (profiles.size() > 1) probe_links(profiles, options.backend);
   return profiles;
 }
 

@@ -11,9 +11,8 @@
 namespace pergola {
 namespace {
 
-// Assumptions, not measurements: a block's unrecorded launches with a round trip to the host, and PCIe 4.0 x8.
-constexpr double reduction_seconds = 40e-6;
-constexpr double link_bytes_per_second = 12e9;
+// An assumption, which no pair of cards has tested: two short kernels, and an event from one card to another.
+constexpr double reduction_seconds = 20e-6;
 
 // From shares by speed to shares by memory, each also with less for the device that has the head.
 std::vector<std::vector<double>> likely_shares(std::span<const DeviceProfile> devices) {
@@ -31,11 +30,35 @@ std::vector<std::vector<double>> likely_shares(std::span<const DeviceProfile> de
   return lists;
 }
 
-// Logical devices on one chip take turns.
 double count_sharers(const StagePlan& stage, std::span<const StagePlan> stages) {
-  return static_cast<double>(std::ranges::count_if(stages, [&](const StagePlan& other) {
-    return other.device.kind == stage.device.kind && other.device.index == stage.device.index;
-  }));
+  return static_cast<double>(
+      std::ranges::count_if(stages, [&](const StagePlan& other) { return share_chip(stage.device, other.device); }));
+}
+
+bool reaches(const DeviceProfile& reader, const DeviceProfile& owner) {
+  return reader.kind == DeviceKind::cpu
+             ? owner.kind == DeviceKind::cpu
+             : owner.kind == DeviceKind::cuda && std::ranges::count(reader.peers, owner.index) > 0;
+}
+
+bool passes_host(std::span<const StagePlan> stages) {
+  return std::ranges::any_of(stages, [&](const StagePlan& reader) {
+    return std::ranges::any_of(
+        stages, [&](const StagePlan& owner) { return &owner != &reader && !reaches(reader.device, owner.device); });
+  });
+}
+
+// The time for which each byte of a part occupies the busiest link. A GPU reads the others' parts, and without peer
+// access first writes its own.
+double link_seconds(std::span<const StagePlan> stages) {
+  double longest = 0;
+  for (const StagePlan& stage : stages) {
+    if (stage.device.kind == DeviceKind::cpu) continue;
+    const double crossings = passes_host(stages) ? count_sharers(stage, stages) * static_cast<double>(stages.size())
+                                                 : static_cast<double>(stages.size()) - count_sharers(stage, stages);
+    longest = std::max(longest, crossings / stage.device.link_bytes_per_second);
+  }
+  return longest;
 }
 
 }  // namespace
@@ -93,8 +116,7 @@ ShardTimes Sharder::times(std::span<const StagePlan> stages, const PoolShape& po
   }
   const StagePlan& last = stages.back();
   times.decode_work += streaming_seconds(last.device, splitter_.cost(last.device.kind, last.shard).head.read_bytes);
-  // A row goes to each device and back, on links that work at once.
-  const double row_seconds = 2.0 * sizeof(float) * config.hidden_size / link_bytes_per_second;
+  const double row_seconds = sizeof(uint16_t) * config.hidden_size * link_seconds(stages);
   times.decode_reductions = block_count * (reduction_seconds + row_seconds);
   times.prefill_reductions = block_count * (reduction_seconds / pools.prefill_rows + row_seconds);
   return times;
@@ -103,10 +125,9 @@ ShardTimes Sharder::times(std::span<const StagePlan> stages, const PoolShape& po
 std::vector<std::string> Sharder::explain(std::span<const StagePlan> stages, const PoolShape& pools) {
   const ShardTimes predicted = times(stages, pools);
   std::vector<std::string> notes = {fmt::format(
-      "Every layer is cut among the devices, as -sm asks, and the host adds their parts {} times a step. At an assumed "
-      "{:.0f} microseconds each and a link of {:.0f} GB/s, that is {:.0f}% of decoding and {:.0f}% of reading a "
-      "prompt.",
-      2 * splitter_.layer_count(), reduction_seconds * 1e6, link_bytes_per_second / 1e9,
+      "Every layer is cut among the devices, which add their parts {} times a step, {}. That is about {:.0f}% of "
+      "decoding and {:.0f}% of reading a prompt.",
+      2 * splitter_.layer_count(), passes_host(stages) ? "through host memory" : "from each other's memory",
       100 * predicted.decode_reductions / predicted.decode(),
       100 * predicted.prefill_reductions / predicted.prefill())};
   for (const auto& [mixer, name] : {std::pair(Mixer::attention, "attention"), {Mixer::delta, "DeltaNet"}}) {
