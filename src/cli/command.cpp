@@ -24,7 +24,7 @@ const std::vector<Command>& all_commands() {
       {"run", "Chat in the terminal, or answer one prompt", declare_run},
       {"pull", "Download a model from Hugging Face", declare_pull},
       {"plan", "Show what goes where and what fits, without loading", declare_plan},
-      {"convert", "Quantize a model to EXL3, on the CPU", declare_convert},
+      {"convert", "Quantize a model to EXL3", declare_convert},
       {"bench", "Measure speed, beside the roofline", declare_bench},
       {"eval", "Measure quality: KL and perplexity, needles, loops, tasks, A/B", declare_eval},
       {"soak", "Run hard traffic for a long time, checking answers and memory", declare_soak},

@@ -17,10 +17,6 @@ std::vector<int> inner_widths(const ModelConfig& config, int block) {
   return widths;
 }
 
-float inverse_rms(std::span<const float> values, float epsilon) {
-  return static_cast<float>(1 / std::sqrt(dot(values, values) / static_cast<double>(values.size()) + epsilon));
-}
-
 }  // namespace
 
 BlockCalibrator::BlockCalibrator(Arithmetic& arithmetic, const Checkpoint& model, int block, size_t row_count)
@@ -29,103 +25,109 @@ BlockCalibrator::BlockCalibrator(Arithmetic& arithmetic, const Checkpoint& model
       block_(block),
       row_count_(row_count),
       hidden_(model.config().hidden_size),
-      norm_(model.vector(block == block_count(model.config()) ? "norm" : block_norm_name(block))),
+      norm_(
+          to_device(arithmetic, model.vector(block == block_count(model.config()) ? "norm" : block_norm_name(block)))),
       inputs_(arithmetic, 0),
       inner_widths_(inner_widths(model.config(), block)) {
-  for (const int width : inner_widths_) inner_energy_.emplace_back(width);
+  for (const int width : inner_widths_) inner_energy_.emplace_back(arithmetic, width);
 }
 
-Grid BlockCalibrator::normed(std::span<const float> residuals) const {
-  Grid result(residuals.size() / hidden_, padded(hidden_));
-  for (size_t token = 0; token < result.rows; ++token) {
-    const std::span<const float> values = residuals.subspan(token * hidden_, hidden_);
-    std::ranges::transform(values, norm_, result[token], std::multiplies());
-    scale(inverse_rms(values, model_.config().norm_epsilon), result.span(token));
+Grid BlockCalibrator::inverse_sizes(ConstView residuals) const {
+  std::vector<float> factors;
+  for (const double sum : row_sums(arithmetic_, Terms(1, residuals, residuals))) {
+    factors.push_back(static_cast<float>(1 / std::sqrt(sum / hidden_ + model_.config().norm_epsilon)));
   }
+  return to_device(arithmetic_, factors, factors.size());
+}
+
+Grid BlockCalibrator::normed(ConstView residuals) const {
+  Grid result = zeros(arithmetic_, residuals.rows, padded(hidden_));
+  arithmetic_.combine(result.view().strip(0, hidden_), 0, Terms(1, residuals, norm_, inverse_sizes(residuals)));
   return result;
 }
 
-void BlockCalibrator::read_inputs(const Grid& source, const Grid* working) {
-  const int width = model_.config().hidden_size;
-  inputs_ = Moments(arithmetic_, width, working != nullptr ? Moments::Drift::of_inputs : Moments::Drift::none, width);
+void BlockCalibrator::read_inputs(const Stream& source, const Stream* working) {
+  inputs_ =
+      Moments(arithmetic_, hidden_, working != nullptr ? Moments::Drift::of_inputs : Moments::Drift::none, hidden_);
   for (size_t row = 0; row < row_count_; ++row) {
-    Grid theirs = normed(source.span(row));
+    Grid theirs = normed(source.row(row));
     if (working == nullptr) {
       inputs_.add(theirs);
       continue;
     }
-    const Grid ours = normed(working->span(row));
-    add_scaled(-1, ours.values.data(), ours.values.size(), theirs.values.data());
+    const Grid ours = normed(working->row(row));
+    arithmetic_.combine(theirs, 1, Terms(-1, ours));
     inputs_.add(ours, theirs);
   }
   inputs_.finish();
 }
 
 void BlockCalibrator::start_inner(Moments::Drift drift) {
-  for (const int width : inner_widths_) inner_.emplace_back(arithmetic_, width, drift, model_.config().hidden_size);
+  for (const int width : inner_widths_) inner_.emplace_back(arithmetic_, width, drift, hidden_);
 }
 
-std::span<const float> BlockCalibrator::add_inner(BlockRunner& runner, std::span<const float> residuals,
-                                                  std::span<const float> wanted, const cpu::Watcher& also) {
+ConstView BlockCalibrator::add_inner(BlockRunner& runner, ConstView residuals, ConstView wanted, const Watcher& also) {
   Grid inputs;
-  const std::span<const float> result = runner.run(residuals, [&](int expert, cpu::Rows rows, int count) {
-    if (also) also(expert, rows, count);
-    inputs = Grid(count, padded(inner_widths_[expert]));
-    for (int token = 0; token < count; ++token) std::copy_n(rows[token], inner_widths_[expert], inputs[token]);
+  const ConstView result = runner.run(residuals, [&](int expert, const float* rows, size_t stride, int count) {
+    if (also) also(expert, rows, stride, count);
+    inputs = copy_of(arithmetic_, inner_view(expert, rows, stride, count), padded(inner_widths_[expert]));
     if (has_experts()) inner_[expert].add(inputs);
   });
   if (has_experts()) return result;
 
   // Every reader of the residual norms it, so an error counts in proportion to the token's size.
-  Grid drift(wanted.size() / hidden_, padded(hidden_));
-  for (size_t token = 0; token < inputs.rows; ++token) {
-    const std::span<const float> right = (wanted.empty() ? result : wanted).subspan(token * hidden_, hidden_);
-    const float weight = inverse_rms(right, model_.config().norm_epsilon);
-    scale(weight, inputs.span(token));
-    if (wanted.empty()) continue;
-    std::ranges::transform(right, result.subspan(token * hidden_), drift[token],
-                           [&](float theirs, float ours) { return weight * (theirs - ours); });
+  const Grid weights = inverse_sizes(wanted.rows == 0 ? result : wanted);
+  multiply(arithmetic_, inputs, weights);
+  Grid drift;
+  if (wanted.rows > 0) {
+    drift = copy_of(arithmetic_, wanted, padded(hidden_));
+    arithmetic_.combine(drift.view().strip(0, hidden_), 1, Terms(-1, result));
+    multiply(arithmetic_, drift, weights);
   }
   inner_[0].add(inputs, drift);
   return result;
 }
 
-void BlockCalibrator::advance_source(BlockRunner& runner, Grid& source, bool read_inner) {
-  const cpu::Watcher add_energy = [&](int expert, cpu::Rows rows, int count) {
-    std::vector<float>& energy = inner_energy_[expert];
-    for (int token = 0; token < count; ++token) {
-      for (size_t index = 0; index < energy.size(); ++index) energy[index] += rows[token][index] * rows[token][index];
-    }
+void BlockCalibrator::advance_source(BlockRunner& runner, Stream& source, bool read_inner) {
+  const Watcher add_energy = [&](int expert, const float* rows, size_t stride, int count) {
+    const ConstView inputs = inner_view(expert, rows, stride, count);
+    inner_energy_[expert].add(arithmetic_, Terms(1, inputs, inputs).transposed());
   };
+  // Only a feed-forward block's jobs ask for it.
+  const Watcher watcher = is_mixer(block_) ? nullptr : add_energy;
   if (read_inner) start_inner(Moments::Drift::none);
-  for (size_t row = 0; row < source.rows; ++row) {
-    const std::span<const float> before = source.span(row);
-    const std::span<const float> after = row >= row_count_ ? runner.run(before)
-                                         : read_inner      ? add_inner(runner, before, {}, add_energy)
-                                                           : runner.run(before, add_energy);
-    std::ranges::copy(after, source[row]);
+  for (size_t row = 0; row < source.shape().rows; ++row) {
+    const Grid before = source.row(row);
+    source.set_row(row, row >= row_count_ ? runner.run(before)
+                        : read_inner      ? add_inner(runner, before, {}, watcher)
+                                          : runner.run(before, watcher));
   }
   for (Moments& moments : inner_) moments.finish();
 }
 
-void BlockCalibrator::read_inner(BlockRunner& runner, const Grid& working, const Grid& source) {
+void BlockCalibrator::read_inner(BlockRunner& runner, const Stream& working, const Stream& source) {
+  inputs_ = Moments(arithmetic_, 0);
   // An expert sees too few tokens to learn the drift, and shares each with other experts.
   start_inner(has_experts() ? Moments::Drift::none : Moments::Drift::of_outputs);
-  for (size_t row = 0; row < row_count_; ++row) add_inner(runner, working.span(row), source.span(row), nullptr);
+  for (size_t row = 0; row < row_count_; ++row) add_inner(runner, working.row(row), source.row(row), nullptr);
   for (Moments& moments : inner_) moments.finish();
 }
 
-MatrixJob BlockCalibrator::job(const Group& group, const BlockMatrix& matrix, int half_bits) const {
-  MatrixJob result{model_.matrix(matrix.name), half_bits, group.ends_block ? &inner_[matrix.expert] : &inputs_};
-  if (group.ends_block) {
-    // Errors of one size cost the same anywhere in the residual.
-    result.importance = weight_energy(result.source).by_output;
-  } else if (!is_mixer(block_)) {
-    // A neuron matters as much as it adds to the residual.
-    const std::string down = matrix.name.substr(0, matrix.name.rfind('.')) + ".down_proj";
-    result.importance = weight_energy(model_.matrix(down)).by_input;
-    std::ranges::transform(result.importance, inner_energy_[matrix.expert], result.importance.begin(),
-                           std::multiplies());
+std::vector<MatrixJob> BlockCalibrator::jobs(const Group& group, int half_bits) const {
+  std::vector<MatrixJob> result;
+  for (const auto& [name, expert] : group.matrices) {
+    MatrixJob& job =
+        result.emplace_back(MatrixJob{model_.matrix(name), half_bits, group.ends_block ? &inner_[expert] : &inputs_});
+    if (group.ends_block) {
+      // Errors of one size cost the same anywhere in the residual.
+      job.importance = weight_energy(arithmetic_, job.source).by_output;
+    } else if (!is_mixer(block_)) {
+      // A neuron matters as much as it adds to the residual.
+      const std::string down = name.substr(0, name.rfind('.')) + ".down_proj";
+      job.importance = weight_energy(arithmetic_, model_.matrix(down)).by_input;
+      std::ranges::transform(job.importance, inner_energy_[expert].read_floats(arithmetic_), job.importance.begin(),
+                             std::multiplies());
+    }
   }
   return result;
 }

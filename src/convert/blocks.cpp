@@ -1,9 +1,11 @@
 #include "convert/blocks.h"
 
+#include <algorithm>
 #include <map>
 #include <tuple>
 
-#include "convert/moments.h"
+#include "backend/layout.h"
+#include "convert/algebra.h"
 #include "formats/tensor_list.h"
 
 namespace pergola::convert {
@@ -23,6 +25,12 @@ std::vector<Group> list_groups(const ModelConfig& config) {
   std::vector<Group> groups;
   for (auto& [key, group] : sorted) groups.push_back(std::move(group));
   return groups;
+}
+
+size_t widest_input(const ModelConfig& config) {
+  return std::max({config.hidden_size, config.feed_forward_size,
+                   config.attention.head_count * config.attention.head_size,
+                   config.delta.value_head_count * delta_head_size});
 }
 
 std::string block_norm_name(int block) {

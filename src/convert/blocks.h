@@ -28,5 +28,7 @@ std::vector<Group> list_groups(const ModelConfig& config);
 constexpr bool is_mixer(int block) { return block % 2 == 0; }
 inline int block_count(const ModelConfig& config) { return 2 * static_cast<int>(config.layers.size()); }
 std::string block_norm_name(int block);
+// Of the trunk's matrices, short of the experts.
+size_t widest_input(const ModelConfig& config);
 
 }  // namespace pergola::convert

@@ -46,7 +46,7 @@ void cut_text(std::span<const Token> text, Calibration& result) {
 class Writer {
  public:
   Writer(const Checkpoint& checkpoint, const TextAssets& assets, const Tokenizer& tokenizer, int row_length,
-         int slot_count, int thread_count)
+         int slot_count, const ConvertOptions& options, const Device& device)
       : openings_(calibration_openings(tokenizer, assets)),
         stop_tokens_(assets.stop_tokens),
         token_count_(tokenizer.size()),
@@ -54,7 +54,7 @@ class Writer {
                .slot_count = slot_count,
                .prefill_rows = max_decode_rows,
                .context = row_length},
-        placement_(place(checkpoint, thread_count)),
+        placement_(place(checkpoint, options, device)),
         model_(trunk_of(checkpoint), {&placement_, 1}, pools_, token_count_),
         pages_(pools_.page_count) {
     std::iota(pages_.begin(), pages_.end(), 0);
@@ -102,15 +102,24 @@ class Writer {
     std::deque<Token> pending;
   };
 
-  Placement place(const Checkpoint& checkpoint, int thread_count) const {
-    const LayerRange layers = {0, static_cast<int>(checkpoint.config().layers.size())};
-    const ModelCost cost = measure_weights(trunk_of(checkpoint), DeviceKind::cpu);
-    const size_t bytes = stage_bytes(checkpoint.config(), cost, DeviceKind::cpu, layers, pools_).total();
-    if (const size_t free = probe_devices({.devices = {{}}}).front().memory_bytes; bytes > free) {
+  Placement place(const Checkpoint& checkpoint, const ConvertOptions& options, const Device& device) const {
+    const auto on = [&](const BackendOptions& backend) -> Placement {
+      const LayerRange layers = {0, static_cast<int>(checkpoint.config().layers.size())};
+      const ModelCost cost = measure_weights(trunk_of(checkpoint), backend.kind);
+      return {backend, layers, stage_bytes(checkpoint.config(), cost, backend.kind, layers, pools_).total()};
+    };
+    if (Placement whole = on(device.backend()); whole.reserved_bytes <= device.capacity()) return whole;
+    Placement placement = on({.thread_count = options.thread_count});
+    if (const size_t free = probe_devices({.devices = {{}}}).front().memory_bytes; placement.reserved_bytes > free) {
       fail("the model needs {} of memory to write its own calibration, and {} is free: give it text with --calibration",
-           format_bytes(bytes), format_bytes(free));
+           format_bytes(placement.reserved_bytes), format_bytes(free));
     }
-    return {.backend = {.thread_count = thread_count}, .layers = layers, .reserved_bytes = bytes};
+    if (device.backend().kind != DeviceKind::cpu) {
+      options.notice(
+          "the whole model does not fit the GPU, so it writes its calibration on the CPU, which is slow: "
+          "--calibration FILE avoids that");
+    }
+    return placement;
   }
 
   void start_document(Draft& draft) const {
@@ -147,7 +156,8 @@ class Writer {
 
 }  // namespace
 
-Calibration make_calibration(const Checkpoint& model, const ConvertOptions& options, const WorkFolder& work) {
+Calibration make_calibration(const Checkpoint& model, const ConvertOptions& options, const Device& device,
+                             const WorkFolder& work) {
   const TextAssets assets = model.read_text_assets();
   const Tokenizer tokenizer(assets.vocabulary);
   const int length = std::min(options.calibration_length, model.config().max_context);
@@ -166,7 +176,7 @@ Calibration make_calibration(const Checkpoint& model, const ConvertOptions& opti
   if (done == total_rows * length) return result;
   options.progress("Writing calibration", done, total_rows * length);
   const size_t wave_rows = divide_up(total_rows, divide_up<size_t>(total_rows, max_slots));
-  Writer writer(model, assets, tokenizer, length, static_cast<int>(wave_rows), options.thread_count);
+  Writer writer(model, assets, tokenizer, length, static_cast<int>(wave_rows), options, device);
   while (done < total_rows * length) {
     writer.write(static_cast<int>(std::min(wave_rows, total_rows - done / length)), result.tokens,
                  [&](size_t count) { options.progress("Writing calibration", done += count, total_rows * length); });

@@ -20,6 +20,7 @@ struct Calibration {
 };
 
 // From the user's text, or else written by the model, which is the one time that all of it is in memory.
-Calibration make_calibration(const Checkpoint& model, const ConvertOptions& options, const WorkFolder& work);
+Calibration make_calibration(const Checkpoint& model, const ConvertOptions& options, const Device& device,
+                             const WorkFolder& work);
 
 }  // namespace pergola::convert

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <chrono>
-
 #include "convert/metadata.h"
 #include "convert/output.h"
 #include "convert/passes.h"
@@ -22,19 +20,6 @@ std::string describe_job(const Source& source, const ConvertOptions& options, do
 
 }  // namespace
 
-void Conversion::walk_blocks(const std::string& name, PassState& state, const std::function<void(int)>& step) const {
-  using Clock = std::chrono::steady_clock;
-  const int end = block_count(source.model().config());
-  Clock::time_point saved = Clock::now();
-  while (state.next_block < end) {
-    step(state.next_block++);
-    const std::chrono::duration<double> elapsed = Clock::now() - saved;
-    if (state.next_block < end && elapsed.count() < options.checkpoint_seconds) continue;
-    work.save_state(name, state);
-    saved = Clock::now();
-  }
-}
-
 ConvertResult convert_model(const ConvertOptions& options) {
   const Source source(options.source);
   const std::filesystem::path output = check_output(options.output, options.source);
@@ -45,16 +30,19 @@ ConvertResult convert_model(const ConvertOptions& options) {
     bits = fitting_bits(source.model(), options.fixed, options.fit, context);
     options.notice(fmt::format("{:.2f} bits a weight fit beside a context of {}", bits, context));
   }
-  source.check_values();
+  const Device device(options.devices, options.thread_count);
+  source.check_values(options.thread_count);
 
   const WorkFolder work(output, describe_job(source, options, bits));
   if (work.is_resumed()) options.notice(fmt::format("resuming from {}", work.path().string()));
+  if (work.is_restarted())
+    options.notice(fmt::format("{} is from another release: starting again", work.path().string()));
+  options.notice("converting on " + device.name());
   for (const std::string& mend : mends) options.notice(mend);
 
-  const Calibration calibration = make_calibration(source.model(), options, work);
+  const Calibration calibration = make_calibration(source.model(), options, device, work);
   const std::vector<Group> groups = list_groups(source.model().config());
-  const std::unique_ptr<Arithmetic> arithmetic = make_cpu_arithmetic(options.thread_count);
-  const Conversion conversion{options, source, work, *arithmetic, calibration, groups};
+  const Conversion conversion{options, source, work, device, calibration, groups};
   const std::vector<int> rates = choose_rates(groups, measure_costs(conversion, bits), bits);
   const QuantizedModel quantized = quantize_model(conversion, rates);
 

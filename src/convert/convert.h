@@ -26,10 +26,12 @@ struct ConvertOptions {
   int calibration_rows = 0;                     // 0 follows the model's width.
   int calibration_length = 1024;
 
+  std::vector<DeviceChoice> devices;  // One is used: the roomiest GPU, if there is any. Empty stands for all.
   int thread_count = 0;
-  double checkpoint_seconds = 60;
+  double checkpoint_seconds = 60;  // While measuring, for each 2 GiB of its state.
 
-  // Either may throw to stop the conversion, which the next call with the same options resumes.
+  // Either may throw to stop the conversion, which the next call with the same options resumes. Calls come one at a
+  // time, but from any thread.
   std::function<void(std::string_view phase, uint64_t done, uint64_t total)> progress = [](auto...) {};
   std::function<void(const std::string& sentence)> notice = [](const auto&) {};
 };

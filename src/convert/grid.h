@@ -1,9 +1,11 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
-#include <span>
-#include <vector>
+#include <functional>
+#include <memory>
 
+// Floats in the memory of the device that converts. Only its Arithmetic may touch them.
 namespace pergola::convert {
 
 // A rectangle of floats inside a larger one, or its transpose.
@@ -15,46 +17,58 @@ struct GridView {
   size_t row_step = 0;
   size_t column_step = 1;
 
-  Value& at(size_t row, size_t column) const { return data[row * row_step + column * column_step]; }
-  GridView part(size_t row, size_t row_count, size_t column, size_t column_count) const {
+  constexpr Value& at(size_t row, size_t column) const { return data[row * row_step + column * column_step]; }
+  constexpr GridView part(size_t row, size_t row_count, size_t column, size_t column_count) const {
     return {data + row * row_step + column * column_step, row_count, column_count, row_step, column_step};
   }
   GridView band(size_t row, size_t row_count) const { return part(row, row_count, 0, columns); }
+  GridView strip(size_t column, size_t column_count) const { return part(0, rows, column, column_count); }
   GridView transposed() const { return {data, columns, rows, column_step, row_step}; }
-  operator GridView<const float>() const { return {data, rows, columns, row_step, column_step}; }
+  constexpr bool is_transposed() const { return column_step > 1 && row_step == 1; }
+  // As one row.
+  GridView diagonal() const { return {data, 1, rows, 0, row_step + column_step}; }
+  template <std::same_as<const float> Constant>
+  operator GridView<Constant>() const {
+    return {data, rows, columns, row_step, column_step};
+  }
 };
 
 using View = GridView<float>;
 using ConstView = GridView<const float>;
 
-// Floats by rows, zero at first.
-struct Grid {
-  Grid() = default;
-  Grid(size_t row_count, size_t column_count) : rows(row_count), columns(column_count), values(rows * columns) {}
+using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-  bool empty() const { return values.empty(); }
-  float* operator[](size_t row) { return values.data() + row * columns; }
-  const float* operator[](size_t row) const { return values.data() + row * columns; }
-  std::span<float> span(size_t row, size_t count = 1) { return {(*this)[row], count * columns}; }
-  std::span<const float> span(size_t row, size_t count = 1) const { return {(*this)[row], count * columns}; }
-  View view() { return {values.data(), rows, columns, columns}; }
-  ConstView view() const { return {values.data(), rows, columns, columns}; }
+// Floats by rows.
+struct Grid {
+  bool empty() const { return memory == nullptr; }
+  View view() { return {reinterpret_cast<float*>(memory.get()), rows, columns, columns}; }
+  ConstView view() const { return {reinterpret_cast<const float*>(memory.get()), rows, columns, columns}; }
+  operator View() & { return view(); }
+  operator ConstView() const { return view(); }
 
   size_t rows = 0;
   size_t columns = 0;
-  std::vector<float> values;
+  Memory memory;
 };
 
-// target += factor * source.
-void add_scaled(float factor, const float* source, size_t count, float* target);
-void scale(float factor, std::span<float> values);
-double dot(std::span<const float> first, std::span<const float> second);
+// At each place, `factor` times the values that up to three views have there. A view of one row stands for all rows,
+// and one of one column for all columns.
+struct Terms {
+  static constexpr int most_views = 3;
 
-double mean_diagonal(const Grid& square);
-// Copies the upper triangle to the lower.
-void mirror(Grid& square);
+  explicit Terms(float scalar, ConstView first = {}, ConstView second = {}, ConstView third = {})
+      : factor(scalar), views{first, second, third} {
+    for (ConstView& view : views) {
+      if (view.rows == 1) view.row_step = 0;
+      if (view.columns == 1) view.column_step = 0;
+    }
+  }
+  Terms transposed() const {
+    return Terms(factor, views[0].transposed(), views[1].transposed(), views[2].transposed());
+  }
 
-// Multiplies by EXL3's Hadamard matrix from both sides, which is its own inverse.
-void rotate(Grid& grid);
+  float factor;
+  ConstView views[most_views];
+};
 
 }  // namespace pergola::convert

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cmath>
+#include <chrono>
 
 #include "convert/block_calibrator.h"
 #include "convert/passes.h"
@@ -18,7 +18,7 @@ constexpr int longest_probe = 256;
 constexpr size_t probe_memory = size_t{4} << 30;
 
 // The starts of the last calibration rows, which the Hessians do not see.
-Grid make_probe(const Conversion& conversion) {
+Stream make_probe(const Conversion& conversion, Home home) {
   const Calibration& calibration = conversion.calibration;
   const Checkpoint& model = conversion.source.model();
   const int length = std::min(calibration.row_length, longest_probe);
@@ -31,13 +31,34 @@ Grid make_probe(const Conversion& conversion) {
     const Token* start = &calibration.tokens[row * calibration.row_length];
     tokens.insert(tokens.end(), start, start + length);
   }
-  return embed(model, tokens, length);
+  return {conversion.device.arithmetic(), home, model, tokens, static_cast<size_t>(length)};
 }
+
+// Saves the state now and then: the more rarely, the longer that takes.
+class Checkpoints {
+ public:
+  explicit Checkpoints(const Conversion& conversion) : conversion_(conversion) {}
+
+  void offer(const PassState& state) {
+    double bytes = 0;
+    for (const Stream& stream : state.streams) bytes += static_cast<double>(stream.shape().byte_count());
+    const std::chrono::duration<double> elapsed = Clock::now() - saved_;
+    if (elapsed.count() < conversion_.options.checkpoint_seconds * std::max(bytes / 0x1p31, 1.0)) return;
+    conversion_.work.save_state("measuring", state);
+    saved_ = Clock::now();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  const Conversion& conversion_;
+  Clock::time_point saved_ = Clock::now();
+};
 
 }  // namespace
 
 std::vector<double> measure_costs(const Conversion& conversion, double bits) {
-  const auto& [options, source, work, arithmetic, calibration, groups] = conversion;
+  const auto& [options, source, work, device, calibration, groups] = conversion;
   if (std::vector<double> costs = work.load_list<double>("costs"); !costs.empty()) return costs;
   const Checkpoint& model = source.model();
   const int head = block_count(model.config());
@@ -45,45 +66,53 @@ std::vector<double> measure_costs(const Conversion& conversion, double bits) {
   // Errors must stand out from the back end's own, and be small enough for their costs to add.
   const int rate = std::clamp(static_cast<int>(2 * bits), 6, 8);
 
-  PassState state = work.load_state("measuring");
-  std::vector<Grid>& streams = state.streams;
+  Arithmetic& arithmetic = device.arithmetic();
+  const auto sample = std::span(calibration.tokens).first(sample_rows * calibration.row_length);
+  const Home home =
+      device.home_for(sample.size() * model.config().hidden_size * sizeof(float) + probe_memory, model.config());
+  PassState state = work.load_state("measuring", arithmetic, home);
+  std::vector<Stream>& streams = state.streams;
   if (streams.empty()) {
-    const auto sample = std::span(calibration.tokens).first(sample_rows * calibration.row_length);
-    streams = {embed(model, sample, calibration.row_length), make_probe(conversion)};
+    streams.emplace_back(arithmetic, home, model, sample, calibration.row_length);
+    streams.push_back(make_probe(conversion, home));
   }
   // Progress counts the tokens that pass a block.
   const auto tokens_before = [&](int end) {
-    size_t values = end * (streams[sample_stream].values.size() + streams[probe_stream].values.size());
-    for (const Group& group : groups) values += std::max(end - group.block, 0) * streams[probe_stream].values.size();
-    return values / model.config().hidden_size;
+    const size_t probe_tokens = streams[probe_stream].shape().token_count();
+    size_t count = end * (sample.size() + probe_tokens);
+    for (const Group& group : groups) count += std::max(end - group.block, 0) * probe_tokens;
+    return count;
   };
   const auto report = [&](int end) { options.progress("Measuring", tokens_before(end), tokens_before(head + 1)); };
   const auto load = [&](const Checkpoint& checkpoint, int block) {
-    return BlockRunner(checkpoint, block, calibration.row_length, options.thread_count);
+    return BlockRunner(device, checkpoint, block, calibration.row_length);
   };
 
-  conversion.walk_blocks("measuring", state, [&](int block) {
+  Checkpoints checkpoints(conversion);
+  while (state.next_block < head) {
+    const int block = state.next_block++;
     report(block);
-    BlockRunner runner = load(model, block);
     BlockCalibrator calibrator(arithmetic, model, block, sample_rows);
     calibrator.read_inputs(streams[sample_stream], nullptr);
-    calibrator.advance_source(runner, streams[sample_stream], true);
-    for (Grid& stream : std::span(streams).subspan(first_group_stream)) runner.advance(stream);
+    const Stream probe = streams[probe_stream].copy();
+    {
+      BlockRunner runner = load(model, block);
+      calibrator.advance_source(runner, streams[sample_stream], true);
+      for (Stream& stream : std::span(streams).subspan(probe_stream)) runner.advance(stream);
+    }
     for (const Group& group : groups) {
       if (group.block != block) continue;
       PatchedCheckpoint disturbed(model);
-      for (const BlockMatrix& matrix : group.matrices) {
-        disturbed.replace(imitate_quantization(arithmetic, calibrator.job(group, matrix, rate)));
-      }
-      load(disturbed, block).advance(streams.emplace_back(Grid(streams[probe_stream])));
+      disturbed.replace(for_each_job(arithmetic, calibrator.jobs(group, rate), imitate_quantization));
+      load(disturbed, block).advance(streams.emplace_back(probe.copy()));
     }
-    runner.advance(streams[probe_stream]);
-  });
+    checkpoints.offer(state);
+  }
 
+  report(head);
   BlockRunner runner = load(model, head);
-  std::vector<double> costs =
-      divergences(runner, streams[probe_stream], runner, std::span(streams).subspan(first_group_stream), 0,
-                  model.config().hidden_size, calibration.token_count);
+  std::vector<double> costs = divergences(arithmetic, runner, streams[probe_stream], runner,
+                                          std::span(streams).subspan(first_group_stream), 0, calibration.token_count);
   work.save_list("costs", costs);
   std::filesystem::remove(work.path() / "measuring");
   report(head + 1);

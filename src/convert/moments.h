@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "convert/arithmetic.h"
+#include "convert/algebra.h"
 
 namespace pergola::convert {
 
@@ -23,7 +23,7 @@ class Moments {
   Moments(Arithmetic& arithmetic, int width, Drift drift = Drift::none, int drift_width = 0);
 
   // Both are [token][padded width]. Calls alternate between two halves of the drift, which check each other.
-  void add(const Grid& inputs, const Grid& drift = {});
+  void add(ConstView inputs, ConstView drift = {});
   // After the last `add`.
   void finish();
 
@@ -32,7 +32,7 @@ class Moments {
 
   // Moves `weights`, the columns from `first_output` on of an [input][output] matrix, towards those that undo the
   // drift.
-  void correct(Grid& weights, size_t first_output) const;
+  void correct(Arithmetic& arithmetic, View weights, size_t first_output) const;
 
  private:
   Arithmetic* arithmetic_;
@@ -44,10 +44,5 @@ class Moments {
   Grid factor_;
   std::array<Grid, 2> halves_;  // inputs^T drift.
 };
-
-// The Cholesky factor of `square`, with as much added to its diagonal as rounding errors make necessary.
-Grid damped_factor(Arithmetic& arithmetic, const Grid& square);
-
-size_t padded(size_t size);
 
 }  // namespace pergola::convert

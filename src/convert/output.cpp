@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "convert/metadata.h"
-#include "convert/moments.h"
+#include "core/error.h"
 #include "formats/blocks.h"
 #include "formats/names.h"
 #include "formats/scalars.h"
@@ -131,6 +131,19 @@ void add_quantized(SafetensorsWriter& writer, const Source& source, const Matrix
   if (!matrix.bias.empty()) add_halves(writer, stem + ".bias", matrix.bias);
   const uint32_t marker = codebook_hash(Codebook::mul1).multiplier;
   writer.add(stem + ".mul1", "I32", {}, std::as_bytes(std::span(&marker, 1)));
+}
+
+OwnedMatrix read_quantized(const SafetensorsFile& part, const Source& source, Matrix shape) {
+  const std::string stem = source.output_prefix() + shape.name;
+  OwnedMatrix result(std::move(shape));
+  const auto read = [&]<typename Value>(const auto& stored, std::vector<Value>& values) {
+    if (stored.size() != values.size()) fail("{} is damaged in the work folder: delete that folder", stem);
+    std::ranges::copy(stored, values.begin());
+  };
+  read(part.at(stem + ".trellis").bytes, result.bytes);
+  read(part.floats(stem + ".suh"), result.matrix.input_scales);
+  read(part.floats(stem + ".svh"), result.matrix.output_scales);
+  return result;
 }
 
 size_t assemble(const Source& source, std::span<const std::filesystem::path> parts,

@@ -5,12 +5,16 @@
 #include <string>
 
 #include "convert/convert.h"
+#include "convert/quantizer.h"
 #include "convert/source.h"
 
 namespace pergola::convert {
 
 // Adds a quantized matrix as ExLlamaV3 stores it. Its bytes must stay in place until the file is written.
 void add_quantized(SafetensorsWriter& writer, const Source& source, const Matrix& matrix);
+
+// The trunk's matrix that was added so, where `shape` is the quantized_shape that it has.
+OwnedMatrix read_quantized(const SafetensorsFile& part, const Source& source, Matrix shape);
 
 struct OutputDescription {
   double bits = 0;

@@ -1,12 +1,9 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <span>
-#include <string>
 #include <vector>
 
-#include "convert/arithmetic.h"
 #include "convert/calibration.h"
 #include "convert/source.h"
 
@@ -17,12 +14,9 @@ struct Conversion {
   const ConvertOptions& options;
   const Source& source;
   const WorkFolder& work;
-  Arithmetic& arithmetic;
+  const Device& device;
   const Calibration& calibration;
   std::span<const Group> groups;
-
-  // Calls step(block) for each block that `state` has not passed, saving it under `name` now and then, and at the end.
-  void walk_blocks(const std::string& name, PassState& state, const std::function<void(int)>& step) const;
 };
 
 // For each group, the KL that errors like those of `bits` cause when it alone has them.

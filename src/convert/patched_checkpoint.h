@@ -20,6 +20,9 @@ class PatchedCheckpoint final : public Checkpoint {
     const std::string key = patch.matrix.name;
     patches_.insert_or_assign(key, std::move(patch));
   }
+  void replace(std::vector<OwnedMatrix> patches) {
+    for (OwnedMatrix& patch : patches) replace(std::move(patch));
+  }
   const Patches& patches() const { return patches_; }
 
   Matrix matrix(std::string_view key) const override {

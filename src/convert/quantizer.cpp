@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 #include <optional>
 
+#include "convert/vectors.h"
 #include "core/error.h"
 #include "core/numeric.h"
 #include "formats/scalars.h"
@@ -31,8 +31,10 @@ uint64_t seed_of(std::string_view name) {
                          [](uint64_t seed, unsigned char letter) { return random_bits(seed, letter); });
 }
 
-double mean_of(std::span<const float> values) {
-  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+std::vector<float> reciprocals(std::span<const float> values) {
+  std::vector<float> result(values.size());
+  std::ranges::transform(values, result.begin(), [](float value) { return 1 / value; });
+  return result;
 }
 
 // Turns wished-for sizes into signed scales, such that each run that the rotation mixes has an RMS of 1 once divided.
@@ -74,124 +76,99 @@ class Quantizer {
   template <typename Take>
   void round_slices(const Rounder& round, const Take& take) {
     for (size_t first = 0; first < outputs_; first += job_.slice_outputs) {
-      Grid values = slice(first);
-      rescale(values, first, std::divides());
-      rotate(values);
+      Grid values = copy_of(arithmetic_, slice(first));
+      const auto own_scales = std::span(output_scales).subspan(first, values.columns);
+      rescale(values, reciprocals(input_scales), reciprocals(own_scales));
+      arithmetic_.rotate(values);
       round_with_feedback(values, first, round);
-      rotate(values);
-      rescale(values, first, std::multiplies());
+      // The refit needs the room.
+      if (first + values.columns == outputs_) feedback_ = {};
+      arithmetic_.rotate(values);
+      rescale(values, input_scales, own_scales);
       take(first, slice(first), values);
     }
   }
 
   // With the trellis fixed, gives a slice its best output scales. Returns the Hessian times what it then still lacks.
-  Grid refit_outputs(size_t first, const Grid& wanted, Grid& rounded) {
+  Grid refit_outputs(size_t first, ConstView wanted, View rounded) {
     Grid lacking = weighted(wanted);
     const Grid weighted_rounded = weighted(rounded);
-    std::vector<double> cross(rounded.columns);
-    std::vector<double> energy(rounded.columns);
-    for (size_t input = 0; input < inputs_; ++input) {
-      for (size_t column = 0; column < rounded.columns; ++column) {
-        cross[column] += double{rounded[input][column]} * lacking[input][column];
-        energy[column] += double{rounded[input][column]} * weighted_rounded[input][column];
-      }
-    }
+    const std::vector<double> cross = row_sums(arithmetic_, Terms(1, rounded, lacking).transposed());
+    const std::vector<double> energy = row_sums(arithmetic_, Terms(1, rounded, weighted_rounded).transposed());
     std::vector<float> factors(rounded.columns);
     for (size_t column = 0; column < rounded.columns; ++column) {
       factors[column] = energy[column] > 0 ? static_cast<float>(cross[column] / energy[column]) : 0;
       output_scales[first + column] *= factors[column];
     }
-    for (size_t input = 0; input < inputs_; ++input) {
-      for (size_t column = 0; column < rounded.columns; ++column) {
-        rounded[input][column] *= factors[column];
-        lacking[input][column] -= weighted_rounded[input][column] * factors[column];
-      }
-    }
+    const Grid by_output = to_device(arithmetic_, factors);
+    multiply(arithmetic_, rounded, by_output);
+    arithmetic_.combine(lacking, 1, Terms(-1, weighted_rounded, by_output));
     return lacking;
   }
 
   // Adds a slice's part of the least-squares equations for the input scales.
-  void add_input_equations(size_t first, const Grid& rounded, const Grid& lacking) {
+  void add_input_equations(size_t first, ConstView rounded, Grid lacking) {
     if (hessian_ == nullptr) return;
-    if (first == 0) {
-      refit_square_ = Grid(inputs_, inputs_);
-      refit_side_ = Grid(inputs_, 64);
-    }
-    Grid transposed(rounded.columns, inputs_);
-    for (size_t input = 0; input < inputs_; ++input) {
-      double sum = 0;
-      for (size_t column = 0; column < rounded.columns; ++column) {
-        const float weight = error_weights_[first + column];
-        transposed[column][input] = weight * rounded[input][column];
-        sum += double{transposed[column][input]} * weight * lacking[input][column];
-      }
-      refit_side_[input][0] += static_cast<float>(sum);
-    }
-    arithmetic_.multiply_add(1, transposed.view().transposed(), transposed.view(), refit_square_.view(),
-                             Triangle::upper);
+    const Grid weights = to_device(arithmetic_, std::span(error_weights_).subspan(first, rounded.columns));
+    multiply(arithmetic_, lacking, weights);
+    refit_side_.add(arithmetic_, Terms(1, rounded, weights, lacking));
+    lacking = {};
+    if (first == 0) refit_square_ = zeros(arithmetic_, inputs_, inputs_);
+    Grid transposed = zeros(arithmetic_, rounded.columns, inputs_);
+    arithmetic_.combine(transposed, 0, Terms(1, rounded, weights).transposed());
+    arithmetic_.multiply_add(1, transposed.view().transposed(), transposed, refit_square_, Triangle::upper);
   }
 
   void refit_inputs() {
     if (hessian_ == nullptr) return;
-    std::ranges::transform(refit_square_.values, hessian_->values, refit_square_.values.begin(), std::multiplies());
-    const auto ridge = static_cast<float>(1e-6 * mean_diagonal(refit_square_));
-    for (size_t input = 0; input < inputs_; ++input) refit_square_[input][input] += ridge;
+    multiply(arithmetic_, refit_square_, *hessian_);
+    damp(arithmetic_, refit_square_, 1e-6);
     // A matrix of zeros has nothing to fit.
-    if (!arithmetic_.factorize(refit_square_.view())) return;
-    arithmetic_.solve(refit_square_.view().transposed(), refit_side_.view());
-    arithmetic_.solve(refit_square_.view(), refit_side_.view());
-    for (size_t input = 0; input < inputs_; ++input) input_scales[input] *= 1 + refit_side_[input][0];
+    if (!factorize(arithmetic_, refit_square_)) return;
+    // Products take no fewer columns.
+    Grid changes = copy_of(arithmetic_, to_device(arithmetic_, refit_side_.read_floats(arithmetic_), inputs_), 64);
+    solve(arithmetic_, refit_square_.view().transposed(), changes);
+    solve(arithmetic_, refit_square_, changes);
+    std::ranges::transform(input_scales, to_host(arithmetic_, changes.view().strip(0, 1)), input_scales.begin(),
+                           [](float old, float change) { return old * (1 + change); });
   }
 
   std::vector<float> input_scales, output_scales;
 
  private:
   // The weights to aim at, for the outputs from `first` on.
-  const Grid& slice(size_t first) {
+  ConstView slice(size_t first) {
     if (slice_first_ == first) return slice_;
     slice_first_ = first;
-    slice_ = Grid(inputs_, std::min(job_.slice_outputs, outputs_ - first));
-    Grid rows(side, inputs_);
-    for (size_t column = 0; column < slice_.columns; column += side) {
-      const auto output = static_cast<int>(first + column);
-      const int count = std::clamp<int>(job_.source.outputs - output, 0, side);
-      for (int row = 0; row < count; ++row) decode_row(job_.source, output + row, rows.span(row));
-      for (size_t input = 0; input < inputs_; ++input) {
-        for (int row = 0; row < count; ++row) slice_[input][column + row] = rows[row][input];
-      }
-    }
-    if (job_.moments != nullptr) job_.moments->correct(slice_, first);
+    slice_ = {};
+    slice_ = zeros(arithmetic_, inputs_, std::min(job_.slice_outputs, outputs_ - first));
+    load_weights(arithmetic_, job_.source, first, slice_.view().transposed());
+    if (job_.moments != nullptr) job_.moments->correct(arithmetic_, slice_, first);
     return slice_;
   }
 
   // The mean squares of the outputs' weights.
   std::vector<float> output_energy() {
-    std::vector<float> energy(outputs_);
+    Sums energy(arithmetic_, outputs_);
     for (size_t first = 0; first < outputs_; first += job_.slice_outputs) {
-      const Grid& weights = slice(first);
-      for (size_t input = 0; input < inputs_; ++input) {
-        for (size_t column = 0; column < weights.columns; ++column) {
-          energy[first + column] += weights[input][column] * weights[input][column];
-        }
-      }
+      const ConstView weights = slice(first);
+      energy.add(arithmetic_, Terms(1 / static_cast<float>(inputs_), weights, weights).transposed(), first);
     }
-    scale(1 / static_cast<float>(inputs_), energy);
-    return energy;
+    return energy.read_floats(arithmetic_);
   }
 
   // The mean squares of the inputs' weights, over the output scales.
   std::vector<float> input_energy() {
-    std::vector<float> energy(inputs_);
+    std::vector<float> inverse_squares = reciprocals(output_scales);
+    for (float& value : inverse_squares) value *= value;
+    const Grid by_output = to_device(arithmetic_, inverse_squares);
+    Sums energy(arithmetic_, inputs_);
     for (size_t first = 0; first < outputs_; first += job_.slice_outputs) {
-      const Grid& weights = slice(first);
-      for (size_t input = 0; input < inputs_; ++input) {
-        for (size_t column = 0; column < weights.columns; ++column) {
-          const float value = weights[input][column] / output_scales[first + column];
-          energy[input] += value * value / static_cast<float>(outputs_);
-        }
-      }
+      const ConstView weights = slice(first);
+      energy.add(arithmetic_, Terms(1 / static_cast<float>(outputs_), weights, weights,
+                                    by_output.view().strip(first, weights.columns)));
     }
-    return energy;
+    return energy.read_floats(arithmetic_);
   }
 
   // An output's error follows its scale, and the others' errors rise as that falls. The sum of the costs is least with
@@ -226,62 +203,58 @@ class Quantizer {
   float prepare_feedback() {
     std::vector<float> scales = input_scales;
     scale(static_cast<float>(std::sqrt(static_cast<double>(inputs_) / dot(scales, scales))), scales);
-    Grid rotated = *hessian_;
-    for (size_t row = 0; row < inputs_; ++row) {
-      for (size_t column = 0; column < inputs_; ++column) rotated[row][column] *= scales[row] * scales[column];
-    }
-    const auto least = static_cast<float>(1e-3 * mean_diagonal(rotated));
-    for (size_t row = 0; row < inputs_; ++row) rotated[row][row] = std::max(rotated[row][row], least);
-    rotate(rotated);
-    feedback_ = damped_factor(arithmetic_, rotated);
-
-    double energy = 0;
-    for (size_t row = 0; row + side < inputs_; row += side) {
-      Grid corner(side, side);
-      for (size_t index = 0; index < side; ++index) std::copy_n(feedback_[row + index] + row, side, corner[index]);
+    feedback_ = damped_factor(arithmetic_, [&] {
+      Grid rotated = copy_of(arithmetic_, *hessian_);
+      rescale(rotated, scales, scales);
+      std::vector<float> diagonal = to_host(arithmetic_, rotated.view().diagonal());
+      const auto least = static_cast<float>(1e-3 * mean_of(diagonal));
+      for (float& value : diagonal) value = std::max(value, least);
+      arithmetic_.combine(rotated.view().diagonal(), 0, Terms(1, to_device(arithmetic_, diagonal)));
+      arithmetic_.rotate(rotated);
+      return rotated;
+    });
+    for (size_t row = 0; row < inputs_; row += side) {
+      const View band = feedback_.view().band(row, side);
       const size_t later = row + side;
-      const size_t aligned = later / 64 * 64;
-      arithmetic_.solve(corner.view(), feedback_.view().part(row, side, aligned, inputs_ - aligned));
-      for (size_t index = row; index < later; ++index) {
-        energy += dot(feedback_.span(index).subspan(later), feedback_.span(index).subspan(later));
-      }
+      if (later < inputs_) arithmetic_.solve_leaf(band.strip(row, side), band.strip(later, inputs_ - later));
+      arithmetic_.combine(band.strip(0, later), 0, Terms(0));
     }
-    return static_cast<float>(energy / static_cast<double>(inputs_));
+    return static_cast<float>(dot(arithmetic_, feedback_, feedback_) / static_cast<double>(inputs_));
   }
 
   // Block LDLQ: from the last band to the first, each absorbs the errors that are already made.
-  void round_with_feedback(Grid& values, size_t first_output, const Rounder& round) {
-    Grid errors = values;
-    const auto feed = [&](size_t row, size_t count, size_t end) {
-      const size_t later = row + count;
-      if (hessian_ == nullptr || later == end) return;
-      arithmetic_.multiply_add(1, feedback_.view().part(row, count, later, end - later),
-                               errors.view().band(later, end - later), values.view().band(row, count), Triangle::both);
+  void round_with_feedback(View values, size_t first_output, const Rounder& round) {
+    if (hessian_ == nullptr) {
+      for (size_t row = 0; row < inputs_; row += side) round(values.band(row, side), row, first_output);
+      return;
+    }
+    Grid errors = copy_of(arithmetic_, values);
+    // The errors of `count` rows from `row` on, to the rows from `first` up to them.
+    const auto feed = [&](size_t row, size_t count, size_t first) {
+      if (first == row) return;
+      arithmetic_.multiply_add(1, feedback_.view().part(first, row - first, row, count), errors.view().band(row, count),
+                               values.band(first, row - first), Triangle::both);
     };
     for (size_t end = inputs_; end > 0; end -= hadamard_width) {
-      feed(end - hadamard_width, hadamard_width, inputs_);
-      for (size_t later = end; later > end - hadamard_width; later -= side) {
+      const size_t first = end - hadamard_width;
+      for (size_t later = end; later > first; later -= side) {
         const size_t row = later - side;
-        feed(row, side, end);
-        round(values.view().band(row, side), row, first_output);
-        add_scaled(-1, values[row], side * values.columns, errors[row]);
+        round(values.band(row, side), row, first_output);
+        arithmetic_.combine(errors.view().band(row, side), 1, Terms(-1, values.band(row, side)));
+        feed(row, side, first);
       }
+      feed(first, hadamard_width, 0);
     }
   }
 
-  template <typename Operation>
-  void rescale(Grid& values, size_t first, Operation operation) const {
-    for (size_t input = 0; input < inputs_; ++input) {
-      for (size_t column = 0; column < values.columns; ++column) {
-        values[input][column] = operation(values[input][column], input_scales[input] * output_scales[first + column]);
-      }
-    }
+  void rescale(View values, std::span<const float> by_row, std::span<const float> by_column) const {
+    multiply(arithmetic_, values, to_device(arithmetic_, by_row, values.rows), to_device(arithmetic_, by_column));
   }
 
-  Grid weighted(const Grid& values) const {
-    if (hessian_ == nullptr) return values;
-    Grid result(values.rows, values.columns);
-    arithmetic_.multiply_add(1, hessian_->view().transposed(), values.view(), result.view(), Triangle::both);
+  Grid weighted(ConstView values) const {
+    if (hessian_ == nullptr) return copy_of(arithmetic_, values);
+    Grid result = zeros(arithmetic_, values.rows, values.columns);
+    arithmetic_.multiply_add(1, hessian_->view().transposed(), values, result, Triangle::both);
     return result;
   }
 
@@ -293,7 +266,8 @@ class Quantizer {
   Grid feedback_;
   Grid slice_;
   std::optional<size_t> slice_first_;
-  Grid refit_square_, refit_side_;
+  Grid refit_square_;
+  Sums refit_side_{arithmetic_, inputs_};
 };
 
 std::vector<float> in_half_precision(std::vector<float> scales, const Matrix& source) {
@@ -320,18 +294,20 @@ OwnedMatrix quantize(Arithmetic& arithmetic, const MatrixJob& job, const std::fu
   OwnedMatrix result(quantized_shape(job.source, job.half_bits));
   const size_t tile_bytes = trellis_tile_bytes(job.half_bits);
   const size_t tiles_across = padded(job.source.outputs) / side;
+  const Memory tiles = arithmetic.allocate(result.bytes.size());
   Quantizer quantizer(arithmetic, job);
   quantizer.round_slices(
       [&](View band, size_t input, size_t output) {
         const size_t tile = input / side * tiles_across + output / side;
-        arithmetic.encode(job.half_bits, band,
-                          std::span(result.bytes).subspan(tile * tile_bytes, band.columns / side * tile_bytes));
+        arithmetic.encode(job.half_bits, band, tiles.get() + tile * tile_bytes);
         if (advance) advance(side * band.columns);
       },
-      [&](size_t first, const Grid& wanted, Grid& rounded) {
+      [&](size_t first, ConstView wanted, View rounded) {
         quantizer.add_input_equations(first, rounded, quantizer.refit_outputs(first, wanted, rounded));
       });
   quantizer.refit_inputs();
+  arithmetic.download(result.bytes, tiles.get());
+  result.matrix.bias = job.source.bias;
   result.matrix.input_scales = in_half_precision(quantizer.input_scales, job.source);
   result.matrix.output_scales = in_half_precision(quantizer.output_scales, job.source);
   return result;
@@ -339,36 +315,53 @@ OwnedMatrix quantize(Arithmetic& arithmetic, const MatrixJob& job, const std::fu
 
 OwnedMatrix imitate_quantization(Arithmetic& arithmetic, const MatrixJob& job) {
   const Matrix& source = job.source;
-  OwnedMatrix result({.name = source.name, .outputs = source.outputs, .inputs = source.inputs});
+  OwnedMatrix result(
+      {.name = source.name, .type = TensorType::f16, .outputs = source.outputs, .inputs = source.inputs});
   // Even steps of this size leave the trellis's error.
   const float step = best_target_rms(job.half_bits) * std::sqrt(12 * expected_distortion(job.half_bits));
   Quantizer quantizer(arithmetic, job);
-  quantizer.round_slices(
-      [&](View band, size_t /*input*/, size_t /*output*/) {
-        for (float& value : std::span(band.data, side * band.columns)) value = step * std::rint(value / step);
-      },
-      [&](size_t first, const Grid& wanted, Grid& rounded) {
-        quantizer.refit_outputs(first, wanted, rounded);
-        for (size_t output = first; output < std::min<size_t>(first + rounded.columns, source.outputs); ++output) {
-          for (int input = 0; input < source.inputs; ++input) {
-            std::memcpy(&result.bytes[(output * source.inputs + input) * sizeof(float)],
-                        &rounded[input][output - first], sizeof(float));
-          }
-        }
-      });
+  quantizer.round_slices([&](View band, size_t /*input*/, size_t /*output*/) { arithmetic.round(band, step); },
+                         [&](size_t first, ConstView wanted, View rounded) {
+                           quantizer.refit_outputs(first, wanted, rounded);
+                           const size_t count = std::min(rounded.columns, source.outputs - first);
+                           const size_t row_bytes = source.inputs * sizeof(uint16_t);
+                           const Memory halves = arithmetic.allocate(count * row_bytes);
+                           arithmetic.narrow(rounded.part(0, source.inputs, 0, count).transposed(), halves.get());
+                           arithmetic.download(std::span(result.bytes).subspan(first * row_bytes, count * row_bytes),
+                                               halves.get());
+                         });
   return result;
 }
 
-WeightEnergy weight_energy(const Matrix& matrix) {
-  WeightEnergy energy{std::vector<float>(matrix.outputs), std::vector<float>(matrix.inputs)};
-  std::vector<float> row(matrix.inputs);
-  for (int output = 0; output < matrix.outputs; ++output) {
-    decode_row(matrix, output, row);
-    energy.by_output[output] = static_cast<float>(dot(row, row) / matrix.inputs);
-    for (int input = 0; input < matrix.inputs; ++input) energy.by_input[input] += row[input] * row[input];
+std::vector<OwnedMatrix> for_each_job(Arithmetic& arithmetic, std::span<const MatrixJob> jobs,
+                                      const std::function<OwnedMatrix(Arithmetic&, const MatrixJob&)>& make) {
+  // Several of these fit any card, and one does not keep it busy.
+  constexpr size_t small_weights = 8 << 20;
+  constexpr int few_inputs = 4608;
+  std::vector<OwnedMatrix> results(jobs.size());
+  std::vector<size_t> small;
+  for (size_t index = 0; index < jobs.size(); ++index) {
+    const Matrix& source = jobs[index].source;
+    if (source.inputs <= few_inputs && padded(source.inputs) * padded(source.outputs) <= small_weights) {
+      small.push_back(index);
+    } else {
+      results[index] = make(arithmetic, jobs[index]);
+    }
   }
-  scale(1 / static_cast<float>(matrix.outputs), energy.by_input);
-  return energy;
+  arithmetic.for_each(small.size(),
+                      [&](size_t index, Arithmetic& lane) { results[small[index]] = make(lane, jobs[small[index]]); });
+  return results;
+}
+
+WeightEnergy weight_energy(Arithmetic& arithmetic, const Matrix& matrix) {
+  Grid weights = zeros(arithmetic, matrix.outputs, matrix.inputs);
+  load_weights(arithmetic, matrix, 0, weights);
+  const auto mean_squares = [&](ConstView rows) {
+    Sums sums(arithmetic, rows.rows);
+    sums.add(arithmetic, Terms(1 / static_cast<float>(rows.columns), rows, rows));
+    return sums.read_floats(arithmetic);
+  };
+  return {mean_squares(weights), mean_squares(weights.view().transposed())};
 }
 
 }  // namespace pergola::convert

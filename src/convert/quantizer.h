@@ -34,8 +34,12 @@ struct MatrixJob {
 // EXL3 with the mul1 codebook. `advance` is told of the padded weights as they are finished.
 OwnedMatrix quantize(Arithmetic& arithmetic, const MatrixJob& job, const std::function<void(size_t)>& advance = {});
 
-// 32-bit weights with errors like those that `quantize` would make, at a small part of its cost.
+// 16-bit weights with errors like those that `quantize` would make, at a small part of its cost.
 OwnedMatrix imitate_quantization(Arithmetic& arithmetic, const MatrixJob& job);
+
+// What `make` gives for each job. It may be called from several threads at once.
+std::vector<OwnedMatrix> for_each_job(Arithmetic& arithmetic, std::span<const MatrixJob> jobs,
+                                      const std::function<OwnedMatrix(Arithmetic&, const MatrixJob&)>& make);
 
 // The shape of what `quantize` gives, without bytes.
 Matrix quantized_shape(const Matrix& source, int half_bits);
@@ -44,6 +48,6 @@ Matrix quantized_shape(const Matrix& source, int half_bits);
 struct WeightEnergy {
   std::vector<float> by_output, by_input;
 };
-WeightEnergy weight_energy(const Matrix& matrix);
+WeightEnergy weight_energy(Arithmetic& arithmetic, const Matrix& matrix);
 
 }  // namespace pergola::convert

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "core/numeric.h"
+#include "core/thread_pool.h"
 #include "formats/blocks.h"
 
 namespace pergola::convert {
@@ -83,21 +85,25 @@ void Source::add_vision_matrix(const Safetensor& weight) {
   }
 }
 
-void Source::check_values() const {
-  std::vector<float> buffer(1 << 16);
-  for (const auto& [name, tensor] : tensors_) {
-    const std::optional<TensorType> type = float_type(*tensor);
+void Source::check_values(int thread_count) const {
+  constexpr size_t run = 1 << 16;
+  ThreadPool pool(thread_count);
+  std::vector buffers(pool.thread_count(), std::vector<float>(run));
+  for (const auto& entry : tensors_) {
+    const Safetensor& tensor = *entry.second;
+    const std::optional<TensorType> type = float_type(tensor);
     if (!type) continue;
     const size_t value_bytes = block_geometry(*type).bytes;
-    const size_t count = tensor->bytes.size() / value_bytes;
-    for (size_t first = 0; first < count; first += buffer.size()) {
-      const std::span<float> values = std::span(buffer).first(std::min(buffer.size(), count - first));
-      decode_blocks(*type, &tensor->bytes[first * value_bytes], values);
+    const size_t count = tensor.bytes.size() / value_bytes;
+    pool.for_each(divide_up(count, run), [&](size_t index, int thread) {
+      const std::span<float> values = std::span(buffers[thread]).first(std::min(run, count - index * run));
+      decode_blocks(*type, &tensor.bytes[index * run * value_bytes], values);
       // EXL3 keeps scales and small tensors in half precision.
       const auto bad = std::ranges::find_if_not(values, [](float value) { return std::abs(value) <= 65504; });
-      if (bad == values.end()) continue;
-      fail("tensor {} holds {}, which is {}", name, *bad, std::isfinite(*bad) ? "too large for 16 bits" : "not finite");
-    }
+      if (bad == values.end()) return;
+      fail("tensor {} holds {}, which is {}", tensor.name, *bad,
+           std::isfinite(*bad) ? "too large for 16 bits" : "not finite");
+    });
   }
 }
 

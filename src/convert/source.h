@@ -21,7 +21,7 @@ class Source {
   explicit Source(const std::filesystem::path& folder);
 
   // Reads all the weights, and refuses any that are not finite.
-  void check_values() const;
+  void check_values(int thread_count) const;
 
   const std::filesystem::path& folder() const { return folder_; }
   const Checkpoint& model() const { return *model_; }

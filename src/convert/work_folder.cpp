@@ -4,7 +4,6 @@
 #include <sys/file.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/error.h"
 #include "core/mapped_file.h"
@@ -16,7 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // The number changes with the files' layout, and whenever the same job would give other bytes.
-constexpr std::string_view format_line = "pergola convert, work folder 1\n";
+constexpr std::string_view format_line = "pergola convert, work folder 2\n";
+constexpr std::string_view any_format = format_line.substr(0, format_line.rfind(' '));
 
 bool is_half_written(const fs::path& path) { return path.extension() == ".incomplete"; }
 
@@ -58,11 +58,17 @@ WorkFolder::WorkFolder(const fs::path& output, const std::string& job)
     }
   }
   if (is_resumed_ && !fs::exists(job_path)) fail("{} is in the way, and is not a conversion's", path_.string());
-  if (is_resumed_ && MappedFile(job_path).text() != wanted) {
-    fail("{} holds a conversion with other options, another source or another release: repeat that, or delete it",
-         path_.string());
+  if (const std::string found(is_resumed_ ? MappedFile(job_path).text() : wanted); found != wanted) {
+    if (!found.starts_with(any_format) || found.substr(found.find('\n') + 1) != job) {
+      fail("{} holds a conversion with other options or another source: repeat that, or delete it", path_.string());
+    }
+    is_resumed_ = false;
+    is_restarted_ = true;
+    for (const fs::path& entry : fs::directory_iterator(path_)) {
+      if (entry != job_path) leftovers.push_back(entry);
+    }
   }
-  for (const fs::path& entry : leftovers) fs::remove(entry);
+  for (const fs::path& entry : leftovers) fs::remove_all(entry);
   if (!is_resumed_) replace_file(job_path, wanted);
 }
 
@@ -82,25 +88,22 @@ template std::vector<double> WorkFolder::load_list(const std::string&) const;
 void WorkFolder::save_state(const std::string& name, const PassState& state) const {
   SafetensorsWriter writer;
   for (size_t index = 0; index < state.streams.size(); ++index) {
-    const Grid& stream = state.streams[index];
-    writer.add(std::to_string(index), "F32", {stream.rows, stream.columns},
-               [&stream](size_t offset, std::span<std::byte> piece) {
-                 std::memcpy(piece.data(), &std::as_bytes(std::span(stream.values))[offset], piece.size());
-               });
+    const Stream& stream = state.streams[index];
+    writer.add(std::to_string(index), "F32", {stream.shape().rows, stream.shape().length, stream.shape().width},
+               [&stream](size_t offset, std::span<std::byte> piece) { stream.read(offset, piece); });
   }
   writer.write(path_ / name, {{"next_block", std::to_string(state.next_block)}});
 }
 
-PassState WorkFolder::load_state(const std::string& name) const {
+PassState WorkFolder::load_state(const std::string& name, Arithmetic& arithmetic, Home home) const {
   if (!fs::exists(path_ / name)) return {};
   const SafetensorsFile file(path_ / name);
   PassState state{std::stoi(file.metadata().at("next_block"))};
   for (size_t index = 0; index < file.tensors().size(); ++index) {
     const Safetensor& tensor = file.at(std::to_string(index));
-    Grid& stream = state.streams.emplace_back();
-    stream.rows = tensor.shape.at(0);
-    stream.columns = tensor.shape.at(1);
-    stream.values = file.floats(tensor.name);
+    if (tensor.dtype != "F32" || tensor.shape.size() != 3) fail("{} is damaged: delete it", (path_ / name).string());
+    state.streams.emplace_back(arithmetic, home, Stream::Shape{tensor.shape[0], tensor.shape[1], tensor.shape[2]})
+        .write(tensor.bytes);
   }
   return state;
 }

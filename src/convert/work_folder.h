@@ -7,16 +7,16 @@
 #include <string>
 #include <vector>
 
-#include "convert/grid.h"
+#include "convert/stream.h"
 #include "core/file.h"
 #include "core/numeric.h"
 
 namespace pergola::convert {
 
-// How far a pass through the blocks has come.
+// How far the measuring pass through the blocks has come.
 struct PassState {
   int next_block = 0;
-  std::vector<Grid> streams;
+  std::vector<Stream> streams;
 };
 
 // Refuses an output that holds anything, lies in the source or cannot be renamed to. Returns its absolute path.
@@ -30,6 +30,8 @@ class WorkFolder {
 
   const std::filesystem::path& path() const { return path_; }
   bool is_resumed() const { return is_resumed_; }
+  // It held the work of another release, which is gone now.
+  bool is_restarted() const { return is_restarted_; }
 
   // What was never saved loads as empty.
   template <typename Value>
@@ -40,7 +42,7 @@ class WorkFolder {
   std::vector<Value> load_list(const std::string& name) const;
 
   void save_state(const std::string& name, const PassState& state) const;
-  PassState load_state(const std::string& name) const;
+  PassState load_state(const std::string& name, Arithmetic& arithmetic, Home home) const;
 
   // A safetensors file of finished tensors.
   std::filesystem::path part(int index) const;
@@ -55,6 +57,7 @@ class WorkFolder {
   std::filesystem::path path_;
   std::unique_ptr<File> lock_;
   bool is_resumed_ = false;
+  bool is_restarted_ = false;
 };
 
 }  // namespace pergola::convert

@@ -12,6 +12,7 @@ from harness import TINY, run
         (["--bits", "4", "--fit", "12G"], "give one of them"),
         (["--fit", "cpu"], "neither a size"),
         (["-c", "8K"], "only with --fit"),
+        (["--devices", "tpu"], "--devices"),
         (["--calibration", "no-such-file.txt"], "no-such-file.txt"),
     ],
 )

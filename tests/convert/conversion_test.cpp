@@ -8,6 +8,7 @@
 #include "convert/convert.h"
 #include "convert/output.h"
 #include "convert/quantizer.h"
+#include "convert/rig.h"
 #include "convert/work_folder.h"
 #include "core/error.h"
 #include "core/scratch_folder.h"
@@ -26,8 +27,8 @@ using ::testing::HasSubstr;
 // Random weights, few enough to convert in a second.
 class SmallModel final : public Checkpoint {
  public:
-  SmallModel(std::vector<Mixer> layers, ExpertConfig experts, bool has_mtp)
-      : config_{640, 128, 128, 4096, 1e-6F, std::move(layers), {1, 1, 64, true, {16, 1e4}}, {1, 1}, experts} {
+  SmallModel(std::vector<Mixer> layers, ExpertConfig experts, bool has_mtp, int head_size)
+      : config_{640, 128, 128, 4096, 1e-6F, std::move(layers), {1, 1, head_size, true, {16, 1e4}}, {1, 1}, experts} {
     const TensorVisitor add = [&](const TensorSpec& spec) { specs_.emplace(spec.name(), spec); };
     visit_trunk_tensors(config_, add);
     if (has_mtp) visit_mtp_tensors(config_, add);
@@ -78,41 +79,52 @@ std::map<std::string, std::string> layout_of(const fs::path& folder) {
   return layout;
 }
 
-std::vector<Token> random_bytes() {
-  std::vector<Token> tokens(256);
+std::vector<Token> random_bytes(size_t count = 256) {
+  std::vector<Token> tokens(count);
   for (size_t index = 0; index < tokens.size(); ++index)
     tokens[index] = static_cast<Token>(random_bits(1, index) % 256);
   return tokens;
 }
 
-// Runs both models from their files.
+// Runs both models from their files, on the CPU.
 double divergence_between(const fs::path& source, const fs::path& output, std::span<const Token> tokens) {
+  const Device device({{DeviceKind::cpu}}, 1);
   const std::array models = {open_checkpoint(source), open_checkpoint(output)};
   const int head = block_count(models[0]->config());
   const auto token_count = static_cast<int>(models[0]->read_text_assets().vocabulary.tokens.size());
-  std::vector<Grid> streams;
+  std::vector<Stream> streams;
   for (const auto& model : models) {
-    streams.push_back(embed(*model, tokens, 64));
-    for (int block = 0; block < head; ++block) BlockRunner(*model, block, 64, 1).advance(streams.back());
+    streams.emplace_back(device.arithmetic(), Home::host, *model, tokens, 64);
+    for (int block = 0; block < head; ++block) BlockRunner(device, *model, block, 64).advance(streams.back());
   }
-  BlockRunner source_head(*models[0], head, 64, 1);
-  BlockRunner output_head(*models[1], head, 64, 1);
-  return divergences(source_head, streams[0], output_head, {&streams[1], 1}, 0, 128, token_count).front();
+  BlockRunner source_head(device, *models[0], head, 64);
+  BlockRunner output_head(device, *models[1], head, 64);
+  return divergences(device.arithmetic(), source_head, streams[0], output_head, {&streams[1], 1}, 0, token_count)
+      .front();
+}
+
+std::string random_text(size_t size) {
+  std::string text;
+  for (uint64_t index = 0; index < size; ++index) text += static_cast<char>(' ' + random_bits(3, index) % 95);
+  return text;
 }
 
 struct Stopped {};
 
-class Converting : public ::testing::Test {
+class Converting : public DeviceTest {
  protected:
   Converting() {
     options.notice = [this](const std::string& sentence) { notices += sentence + "\n"; };
   }
 
+  // The smaller needs padding, but a GPU has no gated attention of that size.
+  static int head_size() { return on_gpu() ? 128 : 64; }
+
   void write_source(std::vector<Mixer> layers, ExpertConfig experts = {}, bool has_mtp = false) const {
-    write_folder(SmallModel(std::move(layers), experts, has_mtp), options.source);
+    write_folder(SmallModel(std::move(layers), experts, has_mtp, head_size()), options.source);
   }
 
-  void add_source_tensors(const std::map<std::string, Grid>& tensors) const {
+  void add_source_tensors(const std::map<std::string, Table>& tensors) const {
     SafetensorsWriter writer;
     for (const auto& [name, grid] : tensors) {
       writer.add(name, "F32",
@@ -131,17 +143,19 @@ class Converting : public ::testing::Test {
                          .output = scratch.path() / "output",
                          .calibration_rows = 16,
                          .calibration_length = 64,
+                         .devices = {{kind()}},
                          .thread_count = 1};
   fs::path work = scratch.path() / "output.converting";
   std::string notices;
 };
+ON_EVERY_BACKEND(Converting);
 
-TEST_F(Converting, AHybridWithATowerLoadsAndIsMended) {
+TEST_P(Converting, AHybridWithATowerLoadsAndIsMended) {
   write_source({Mixer::delta, Mixer::attention});
-  Grid fused(192, 64);
+  Table fused(192, 64);
   for (size_t index = 0; index < fused.values.size(); ++index)
     fused.values[index] = static_cast<float>(random_bits(2, index) % 201) / 100 - 1;
-  Grid bias(1, 192);
+  Table bias(1, 192);
   bias[0][64] = 0.5F;
   add_source_tensors({{"model.visual.blocks.0.attn.qkv.weight", fused}, {"model.visual.blocks.0.attn.qkv.bias", bias}});
   replace_file(options.source / "preprocessor_config.json", R"({"image_processor_type": "Qwen2VLImageProcessor"})");
@@ -186,11 +200,9 @@ TEST_F(Converting, AHybridWithATowerLoadsAndIsMended) {
   expect_refusal("already quantized");
 }
 
-TEST_F(Converting, ExpertsAndTheDraftHeadFromTheUsersText) {
+TEST_P(Converting, ExpertsAndTheDraftHeadFromTheUsersText) {
   write_source({Mixer::attention}, {2, 1, 128, 128}, true);
-  options.calibration_text = "";
-  for (uint64_t index = 0; index < 2000; ++index)
-    *options.calibration_text += static_cast<char>(' ' + random_bits(3, index) % 95);
+  options.calibration_text = random_text(2000);
   options.fixed = {.head = unquantized_rate, .mtp = 7};
   convert_model(options);
   EXPECT_LT(divergence_between(options.source, options.output, random_bytes()), 0.02);
@@ -200,10 +212,10 @@ TEST_F(Converting, ExpertsAndTheDraftHeadFromTheUsersText) {
   EXPECT_EQ(output->matrix("layers.0.mlp.experts.0.gate_proj").half_bits,
             output->matrix("layers.0.mlp.experts.1.up_proj").half_bits);
   EXPECT_EQ(read_json(options.output / "config.json")["quantization_config"]["mtp_bits"], 3.5);
-  EXPECT_EQ(notices, "");
+  EXPECT_EQ(notices, "converting on " + device().name() + "\n");
 }
 
-TEST_F(Converting, StoppedAnywhereItResumesToTheSameBytes) {
+TEST_P(Converting, StoppedAnywhereItResumesToTheSameBytes) {
   write_source({Mixer::delta});
   options.calibration_rows = 32;
   options.calibration_length = 16;
@@ -235,7 +247,73 @@ TEST_F(Converting, StoppedAnywhereItResumesToTheSameBytes) {
   EXPECT_EQ(hashes_of(options.output), unbroken);
 }
 
-TEST_F(Converting, RefusalsNameTheirCauseAndTouchNothing) {
+// Rows of this length take a GPU's kernels for long prompts, which sort rows by expert in no fixed order.
+TEST_P(Converting, ASmallCardGivesTheSameBytesAndTheCpuTheSameQuality) {
+  write_source({Mixer::delta, Mixer::attention}, {4, 2, 128, 128});
+  options.calibration_text = random_text(8000);
+  options.calibration_length = 100;
+  convert_model(options);
+  const auto roomy = hashes_of(options.output);
+  const double divergence = divergence_between(options.source, options.output, random_bytes(2048));
+
+  options.output = scratch.path() / "small";
+  options.devices[0].cap_bytes = size_t{1} << 30;
+  convert_model(options);
+  EXPECT_EQ(hashes_of(options.output), roomy);
+  if (!on_gpu()) return;
+
+  options.output = scratch.path() / "cpu";
+  options.devices = {{DeviceKind::cpu}};
+  convert_model(options);
+  EXPECT_NEAR(divergence / divergence_between(options.source, options.output, random_bytes(2048)), 1, 0.15);
+
+  options.output = scratch.path() / "too-small";
+  options.devices = {{.kind = kind(), .cap_bytes = 1 << 20}};
+  expect_refusal("--devices cpu");
+}
+
+TEST_P(Converting, AWatcherSeesWhatEndsEachBlock) {
+  const Device reference({{DeviceKind::cpu}}, 1);
+  for (const ExpertConfig& experts : {ExpertConfig{}, ExpertConfig{4, 4, 128, 256}}) {
+    const SmallModel model({Mixer::delta, Mixer::attention}, experts, false, head_size());
+    for (const int length : {5, 200}) {
+      for (int block = 0; block < 4; ++block) {
+        const auto seen_on = [&](const Device& device, int row_length) {
+          std::map<int, std::vector<float>> seen;
+          const Stream stream(device.arithmetic(), Home::device, model, random_bytes(length), length);
+          BlockRunner(device, model, block, row_length)
+              .run(stream.row(0), [&](int expert, const float* inputs, size_t stride, int count) {
+                const size_t width = block == 2 ? head_size() : expert == 4 ? 256 : 128;
+                seen[expert] = to_host(device.arithmetic(), {inputs, static_cast<size_t>(count), width, stride});
+              });
+          return seen;
+        };
+        const auto expected = seen_on(reference, length);
+        auto actual = seen_on(device(), 256);
+        ASSERT_EQ(actual.size(), is_mixer(block) ? 1 : experts.count + 1);
+        for (const auto& [expert, values] : expected) {
+          std::vector<float>& errors = actual.at(expert);
+          ASSERT_EQ(errors.size(), values.size());
+          add_scaled(-1, values.data(), values.size(), errors.data());
+          EXPECT_LT(dot(errors, errors), 1e-3 * dot(values, values)) << length << " " << block << " " << expert;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Converting, TheWorkOfAnotherReleaseIsStartedAgain) {
+  const std::string job = "a job\n";
+  fs::create_directory(work);
+  replace_file(work / "job", "pergola convert, work folder 1\n" + job);
+  replace_file(work / "quantizing", "old");
+  EXPECT_THAT([&] { WorkFolder(options.output, "another job\n"); }, ::testing::Throws<Error>());
+  const WorkFolder folder(options.output, job);
+  EXPECT_TRUE(folder.is_restarted() && !folder.is_resumed());
+  EXPECT_FALSE(fs::exists(work / "quantizing"));
+}
+
+TEST_P(Converting, RefusalsNameTheirCauseAndTouchNothing) {
   write_source({Mixer::attention});
   fs::create_directory(options.output);
   replace_file(options.output / "notes.txt", "mine");
@@ -251,7 +329,7 @@ TEST_F(Converting, RefusalsNameTheirCauseAndTouchNothing) {
   options.calibration_text = "Too short.";
   expect_refusal("needs 512");
 
-  Grid broken(1, 8);
+  Table broken(1, 8);
   broken[0][5] = NAN;
   add_source_tensors({{"model.visual.merger.norm.weight", broken}});
   expect_refusal("model.visual.merger.norm.weight holds nan, which is not finite");
@@ -260,7 +338,7 @@ TEST_F(Converting, RefusalsNameTheirCauseAndTouchNothing) {
 }
 
 // Takes the quantized matrices of ExLlamaV3's own folder, so that nothing need be searched for.
-TEST_F(Converting, TheFolderIsLaidOutAsExLlamaV3sIs) {
+TEST_P(Converting, TheFolderIsLaidOutAsExLlamaV3sIs) {
   for (const auto& [original, converted] :
        {std::pair("dense-bf16", "dense-exl3-3.5-half"), {"moe-bf16", "moe-exl3-4.0-mul1"}}) {
     const fs::path theirs = testing::shared_path("fixtures") / converted;

@@ -10,8 +10,8 @@
 #include "backend/cpu/mixture.h"
 #include "backend/cpu/sampling/sampler.h"
 #include "backend/cpu/vision/tower.h"
-#include "backend/cpu/watcher.h"
 #include "backend/cpu/workspace.h"
+#include "backend/watcher.h"
 #include "core/error.h"
 #include "formats/scalars.h"
 
@@ -63,7 +63,7 @@ class StepCopy {
 // Ops run at once, on the calling thread and the pool's. The operand stays in fp32 until its projection rounds it.
 class CpuBackend : public Backend {
  public:
-  CpuBackend(int thread_count, Watcher watcher) : pool_(thread_count), watcher_(std::move(watcher)) {}
+  CpuBackend(int thread_count, const Watcher& watcher) : pool_(thread_count), watcher_(watcher) {}
 
   void reserve(size_t bytes, const WorkspaceShape& shape) override {
     if (shape.config.hidden_size % row_multiple != 0) {
@@ -301,7 +301,7 @@ class CpuBackend : public Backend {
   }
 
   void show_operand() const {
-    if (watcher_) watcher_(0, space().operand, row_count());
+    if (watcher_) watcher_(0, space().operand.data, space().operand.stride, row_count());
   }
 
   void recur_heads(const DeltaCall& call) {
@@ -313,7 +313,7 @@ class CpuBackend : public Backend {
   }
 
   ThreadPool pool_;
-  Watcher watcher_;
+  const Watcher& watcher_;
   std::unique_ptr<Reserved> reserved_;
   int hidden_size_ = 0;
   int vocabulary_size_ = 0;
@@ -327,10 +327,13 @@ class CpuBackend : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const BackendOptions& options) { return make_watched_backend(options, nullptr); }
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
+  static const Watcher nobody;
+  return cpu::make_watched_backend(options, nobody);
+}
 
-std::unique_ptr<Backend> make_watched_backend(const BackendOptions& options, Watcher watcher) {
-  return std::make_unique<CpuBackend>(options.thread_count, std::move(watcher));
+std::unique_ptr<Backend> make_watched_backend(const BackendOptions& options, const Watcher& watcher) {
+  return std::make_unique<CpuBackend>(options.thread_count, watcher);
 }
 
 }  // namespace pergola::cpu

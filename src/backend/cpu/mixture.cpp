@@ -98,7 +98,7 @@ void Mixture::mix_batch(const PackedExperts& experts, int row_count, Rows inputs
     const int start = starts_[expert];
     const int count = starts_[expert + 1] - start;
     if (count == 0) continue;
-    if (watcher) watcher(expert, gates_.from(start), count);
+    if (watcher) watcher(expert, gates_[start], gates_.stride, count);
     products_.push_back(
         {&experts.downs[expert], gates_[start], gates_.stride, count, nullptr, outputs_.from(start), {}});
   }

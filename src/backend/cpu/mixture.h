@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "backend/cpu/matrix/multiplier.h"
-#include "backend/cpu/watcher.h"
+#include "backend/cpu/rows.h"
 #include "backend/cpu/weights.h"
+#include "backend/watcher.h"
 
 namespace pergola::cpu {
 

@@ -13,6 +13,7 @@
 #include "backend/cuda/sampling/sampler.cuh"
 #include "backend/cuda/step_feed.cuh"
 #include "backend/cuda/vision/tower.cuh"
+#include "backend/cuda/watch.cuh"
 #include "core/error.h"
 
 namespace pergola::cuda {
@@ -22,6 +23,8 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendOptions& options)
       : options_(options), card_(options), copier_(card_), mark_(card_), fetched_(card_) {}
+
+  void watch(const Watcher& watcher) { watch_.emplace(card_, copier_, watcher); }
 
   void reserve(size_t bytes, const WorkspaceShape& shape) override {
     if (shape.config.hidden_size > max_hidden_groups * group_size || shape.config.hidden_size % 4 != 0) {
@@ -38,7 +41,7 @@ class CudaBackend final : public Backend {
     expert_cache_ = allocate_expert_cache(card_, shape);
     loader_.emplace(card_, copier_, workspace_);
     projector_.emplace(workspace_, options_.eight_bit_prefill);
-    feed_.emplace(card_, shape, workspace_);
+    feed_.emplace(card_, shape, workspace_, !watch_);
     if (shape.has_head) sampler_.emplace(shape);
   }
 
@@ -146,6 +149,7 @@ class CudaBackend final : public Backend {
   }
 
   void project(const Projection& projection) override {
+    if (watch_ && flow_.plain_operand) watch_->show_mixed(*flow_.plain_operand, row_count());
     if (flow_.plain_operand) prepare_plain(queue(), row_count(), *flow_.plain_operand, operands(projection));
     flow_.plain_operand.reset();
     flow_.products = projector_->multiply(queue(), own(projection), row_count(), wide());
@@ -158,6 +162,7 @@ class CudaBackend final : public Backend {
   }
 
   void activate(const Projection&, const Projection& next) override {
+    if (watch_) watch_->show_activated(flow_.products[0], flow_.products[1], row_count());
     prepare_activation(queue(), row_count(), flow_.products[0], flow_.products[1], operands(next));
   }
 
@@ -175,13 +180,13 @@ class CudaBackend final : public Backend {
   }
 
   void mix_experts(const float* weight, const Experts& experts) override {
-    flow_.mixture = (wide() ? run_sorted_experts : run_experts)(queue(), {workspace_,
-                                                                          *projector_,
-                                                                          shape_.config.experts,
-                                                                          own(experts),
-                                                                          row_count(),
-                                                                          {flow_.products[0], flow_.products[1]},
-                                                                          norm(weight)});
+    const ExpertsCall call = {workspace_,   *projector_, shape_.config.experts,
+                              own(experts), row_count(), {flow_.products[0], flow_.products[1]},
+                              norm(weight)};
+    const auto show = [this](const Mixture& gates, const Mixture& ups) {
+      if (watch_) watch_->show_experts(gates, ups, shape_.config.experts.count, row_count());
+    };
+    flow_.mixture = wide() ? run_sorted_experts(queue(), call, show) : run_experts(queue(), call);
   }
 
   void settle(const AttentionLayer& first, int layer_count) override {
@@ -235,6 +240,10 @@ class CudaBackend final : public Backend {
   }
 
   void read_logits(std::span<float> logits) override {
+    if (watch_) {
+      store_product(card_.select(), logits_, 0, static_cast<int>(feed_->outputs().size()), logits.data());
+      return card_.wait();
+    }
     const size_t width = logits_.output_count;
     const size_t piece_rows = transfer_bytes / (width * sizeof(float));
     for (size_t first = 0; first < feed_->outputs().size(); first += piece_rows) {
@@ -248,7 +257,7 @@ class CudaBackend final : public Backend {
 
   std::span<const float> emitted() override {
     const std::span<float> rows = feed_->host_rows();
-    copy_on(queue().stream, rows.data(), workspace_.residual.data(), rows.size_bytes());
+    if (!watch_) copy_on(queue().stream, rows.data(), workspace_.residual.data(), rows.size_bytes());
     card_.wait();
     return rows;
   }
@@ -298,7 +307,7 @@ class CudaBackend final : public Backend {
 
   const StepView& step() const { return feed_->view(); }
   int row_count() const { return step().row_count; }
-  bool wide() const { return is_wide(step().kind, row_count()); }
+  bool wide() const { return watch_ ? step().kind == StepKind::prefill : is_wide(step().kind, row_count()); }
   Operands operands(const Projection& projection) const {
     return projector_->operands(own(projection), row_count(), wide());
   }
@@ -360,6 +369,7 @@ class CudaBackend final : public Backend {
   std::optional<Projector> projector_;
   std::optional<StepFeed> feed_;
   std::optional<Sampler> sampler_;
+  std::optional<Watch> watch_;
   Recordings recordings_;
   Flow flow_;
   ProductView logits_;
@@ -368,5 +378,11 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const BackendOptions& options) { return std::make_unique<CudaBackend>(options); }
+
+std::unique_ptr<Backend> make_watched_backend(const BackendOptions& options, const Watcher& watcher) {
+  auto backend = std::make_unique<CudaBackend>(options);
+  backend->watch(watcher);
+  return backend;
+}
 
 }  // namespace pergola::cuda

@@ -47,14 +47,15 @@ Transfer transfer_of(const std::byte* source, std::byte* destination, size_t byt
 
 }  // namespace
 
-StepFeed::StepFeed(const Card& card, const WorkspaceShape& shape, const Workspace& workspace)
+StepFeed::StepFeed(const Card& card, const WorkspaceShape& shape, const Workspace& workspace, bool sends_rows)
     : card_(card),
       shape_(shape),
       workspace_(workspace),
+      sends_rows_(sends_rows),
       header_(reinterpret_cast<const StepHeader*>(workspace.step.data())),
       updates_offset_(workspace.step.size()),
       embeddings_offset_(round_up(updates_offset_ + 2 * workspace.page_table.size(), allocation_alignment)),
-      staging_(card, embeddings_offset_ + workspace.residual.size()),
+      staging_(card, embeddings_offset_ + (sends_rows ? workspace.residual.size() : 0)),
       page_table_(workspace.page_table.size() / sizeof(int32_t)) {
   view_.runs = header_->runs;
   view_.rows = reinterpret_cast<const DeviceRow*>(header_ + 1);
@@ -114,7 +115,7 @@ void StepFeed::describe_run(const Step& step, int index) {
 }
 
 std::span<float> StepFeed::host_rows() const {
-  return {reinterpret_cast<float*>(staged_ + embeddings_offset_),
+  return {reinterpret_cast<float*>(sends_rows_ ? staged_ + embeddings_offset_ : workspace_.residual.data()),
           static_cast<size_t>(view_.row_count) * shape_.config.hidden_size};
 }
 
@@ -123,14 +124,15 @@ void StepFeed::send() {
   const auto part = [&](size_t offset, size_t bytes) {
     return transfer_of(staged_ + offset, workspace_.step.data() + offset, bytes);
   };
-  const FeedJob job = {{transfer_of(staged_ + embeddings_offset_, workspace_.residual.data(), host_rows().size_bytes(),
-                                    view_.row_count <= max_narrow_rows ? workspace_.embeddings.data() : nullptr),
-                        part(0, view_.run_count * sizeof(DeviceRun)),
-                        part(offsetof(StepHeader, outputs), (max_decode_rows + group_count_) * sizeof(int32_t)),
-                        part(sizeof(StepHeader), view_.row_count * sizeof(DeviceRow))},
-                       reinterpret_cast<const int2*>(staged_ + updates_offset_),
-                       reinterpret_cast<int32_t*>(workspace_.page_table.data()),
-                       std::exchange(update_count_, 0)};
+  const FeedJob job = {
+      {transfer_of(staged_ + embeddings_offset_, workspace_.residual.data(), sends_rows_ ? host_rows().size_bytes() : 0,
+                   view_.row_count <= max_narrow_rows ? workspace_.embeddings.data() : nullptr),
+       part(0, view_.run_count * sizeof(DeviceRun)),
+       part(offsetof(StepHeader, outputs), (max_decode_rows + group_count_) * sizeof(int32_t)),
+       part(sizeof(StepHeader), view_.row_count * sizeof(DeviceRow))},
+      reinterpret_cast<const int2*>(staged_ + updates_offset_),
+      reinterpret_cast<int32_t*>(workspace_.page_table.data()),
+      std::exchange(update_count_, 0)};
   const int blocks = std::clamp(divide_up(job.transfers[0].count, feed_threads), 1, queue.multiprocessor_count);
   queue.fenced = true;
   launch(queue, feed_kernel, {dim3(blocks, 5), feed_threads}, job);

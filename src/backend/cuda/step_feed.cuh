@@ -12,7 +12,8 @@ namespace pergola::cuda {
 // than a copy engine for the few kilobytes of a decode step.
 class StepFeed {
  public:
-  StepFeed(const Card& card, const WorkspaceShape& shape, const Workspace& workspace);
+  // Without `sends_rows`, `describe` gives the residual itself to be filled.
+  StepFeed(const Card& card, const WorkspaceShape& shape, const Workspace& workspace, bool sends_rows);
 
   // Backend::begin
   std::span<float> describe(const Step& step);
@@ -36,6 +37,7 @@ class StepFeed {
   const Card& card_;
   WorkspaceShape shape_;
   Workspace workspace_;
+  bool sends_rows_;
   const StepHeader* header_;  // Device memory.
   size_t updates_offset_, embeddings_offset_;
   Staging staging_;

@@ -100,6 +100,10 @@ Action declare_convert(Options& options) {
   options.add("--calibration-rows", "N", "Rows of tokens (32 to 128, by the model's width)",
               integer_into(job.calibration_rows, 2, 4096));
   options.add("--calibration-length", "N", "Tokens in a row (1024)", integer_into(job.calibration_length, 16, 8192));
+
+  options.group("Where it runs");
+  options.add("--devices,--device,-dev", "LIST", "cpu, or cuda:0 with an optional cap: cuda:0=8G (the roomiest GPU)",
+              [&job](const std::string& text) { job.devices = parse_any_devices(text); });
   options.add("--threads,-t", "N", "CPU threads; 0 is one for each core", integer_into(job.thread_count, 0, 1024));
   return [settings] { return run_conversion(*settings); };
 }

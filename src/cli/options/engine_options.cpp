@@ -11,15 +11,6 @@ namespace {
 
 constexpr int all_layers = 999;
 
-// llama-server writes CUDA0 for cuda:0, and "none" for the CPU alone.
-std::vector<DeviceChoice> parse_any_devices(const std::string& text) {
-  std::string ours = lower_case(trim(text));
-  for (size_t at = ours.find("cuda"); at != std::string::npos; at = ours.find("cuda", at + 1)) {
-    if (std::isdigit(static_cast<unsigned char>(ours[at + 4])) != 0) ours.insert(at + 4, ":");
-  }
-  return parse_devices(ours == "none" ? "cpu" : ours);
-}
-
 // As in llama-server, the side that is not named stays at 16 bits.
 Setter cache_type_into(EngineOptions& engine, int KvFormat::* side) {
   return [&engine, side](const std::string& text) {
@@ -171,6 +162,14 @@ void declare_llama_server_flags(Options& options) {
 }
 
 }  // namespace
+
+std::vector<DeviceChoice> parse_any_devices(const std::string& text) {
+  std::string ours = lower_case(trim(text));
+  for (size_t at = ours.find("cuda"); at != std::string::npos; at = ours.find("cuda", at + 1)) {
+    if (std::isdigit(static_cast<unsigned char>(ours[at + 4])) != 0) ours.insert(at + 4, ":");
+  }
+  return parse_devices(ours == "none" ? "cpu" : ours);
+}
 
 void declare_engine_options(Options& options, EngineOptions& engine) {
   declare_placement(options, engine);

@@ -16,6 +16,9 @@ void declare_engine_options(Options& options, EngineOptions& engine);
 // The template, and defaults for samplers and thinking.
 void declare_reply_options(Options& options, server::ModelSettings& model);
 
+// As parse_devices, but llama-server writes CUDA0 for cuda:0, and "none" for the CPU alone.
+std::vector<DeviceChoice> parse_any_devices(const std::string& text);
+
 // Accepts a flag of llama-server's that changes nothing here, and logs `reason` if there is one.
 void declare_ignored(Options& options, std::string_view names, std::string value_name, std::string reason = "");
 

@@ -10,17 +10,15 @@
 #include <optional>
 
 #include "convert/cpu/trellis_step.h"
+#include "convert/trellis_search.h"
 #include "formats/trellis.h"
 
 namespace pergola::convert {
 namespace {
 
 constexpr int ring_length = trellis_tile_weights;
-constexpr int window_count = 1 << 16;
 // The codebook's range just fits 16 bits.
 constexpr float units_per_one = 9400;
-// Paths have all but forgotten their ends after this many bits.
-constexpr int settling_bits = 128;
 
 int16_t to_units(float value) {
   return static_cast<int16_t>(std::lrint(std::clamp(value * units_per_one, -32767.0F, 32767.0F)));
@@ -59,7 +57,7 @@ class Search {
     }
   }
 
-  int new_bits(int position) const { return (position + 1) * half_bits_ / 2 - position * half_bits_ / 2; }
+  int new_bits(int position) const { return convert::new_bits(half_bits_, position); }
   int window(int position) const { return windows_[position]; }
 
   // The cheapest path through `count` positions round the ring from `first` on, between any two states or from
@@ -121,9 +119,8 @@ class Search {
 }  // namespace
 
 void encode_tile(int half_bits, View tile, std::byte* bytes) {
-  // A short search across the ring's seam chooses the state there, and the full one then starts and ends in it.
   Search search(half_bits, tile);
-  const int reach = 2 * settling_bits / half_bits;
+  const int reach = seam_reach(half_bits);
   search.run(ring_length - reach, 2 * reach, std::nullopt);
   search.run(0, ring_length, search.window(0) >> search.new_bits(0));
 

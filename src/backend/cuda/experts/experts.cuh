@@ -38,9 +38,12 @@ struct ExpertsCall {
   Norm norm;  // The experts' input.
 };
 
+// Is called once the products of gate and up are queued, which are overwritten afterwards.
+using ExpertHook = std::function<void(const Mixture& gates, const Mixture& ups)>;
+
 // For narrow steps, and for wide ones.
 Mixture run_experts(const Queue& queue, const ExpertsCall& call);
-Mixture run_sorted_experts(const Queue& queue, const ExpertsCall& call);
+Mixture run_sorted_experts(const Queue& queue, const ExpertsCall& call, const ExpertHook& hook);
 
 // prepare_norm, with a mixture to add.
 void prepare_norm(const Queue& queue, int row_count, const Mixture& mixture, const Norm& norm,

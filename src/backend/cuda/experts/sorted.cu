@@ -156,7 +156,7 @@ struct MixtureSource : RowSource {
 
 }  // namespace
 
-Mixture run_sorted_experts(const Queue& queue, const ExpertsCall& call) {
+Mixture run_sorted_experts(const Queue& queue, const ExpertsCall& call, const ExpertHook& hook) {
   const auto& [workspace, projector, config, experts, row_count, router, norm] = call;
   const int choice_count = row_count * config.chosen;
   const int place_count = routed_rows(config, row_count);
@@ -198,9 +198,14 @@ Mixture run_sorted_experts(const Queue& queue, const ExpertsCall& call) {
   };
   multiply.operator()<2>({{experts.gates[0], experts.ups[0]}, {experts.gates[1], experts.ups[1]}},
                          [&](int i) { return InputSource{{}, norm, owners[i]}; });
+  const auto mixture = [&](int matrix) {
+    return Mixture{config.chosen,       job.choices.experts, job.places,
+                   job.choices.weights, products[0][matrix], products[1][matrix]};
+  };
+  hook(mixture(0), mixture(1));
   multiply.operator()<1>({{experts.downs[0]}, {experts.downs[1]}},
                          [&](int i) { return ActivationSource{{}, products[i][0], products[i][1]}; });
-  return {config.chosen, job.choices.experts, job.places, job.choices.weights, products[0][0], products[1][0]};
+  return mixture(0);
 }
 
 void prepare_sorted_norm(const Queue& queue, int row_count, const Mixture& mixture, const Norm& norm,
