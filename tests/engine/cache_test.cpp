@@ -199,15 +199,13 @@ void check_random_traffic(EngineOptions options, size_t host_limit, const std::s
   std::mt19937_64 random(host_limit);
   std::vector<std::vector<Token>> histories = {{}};
   std::deque<std::pair<Request, Pending>> started;
-  std::vector<std::string> differences;
   const auto finish_oldest = [&] {
     auto& [request, pending] = started.front();
     const Reply reply = pending.reply.get();
     request.cache_prompt = false;
     request.max_tokens = static_cast<int>(std::min<size_t>(reply.tokens.size(), 12));
     EXPECT_NE(reply.reason, FinishReason::failed) << reply.error;
-    const auto alike = are_alike(reply, reply.tokens.empty() ? reply : reference.run(request));
-    if (!alike) differences.emplace_back(alike.message());
+    EXPECT_TRUE(are_alike(reply, reply.tokens.empty() ? reply : reference.run(request)));
     EXPECT_LE(engine.engine().status().cache.host_bytes, host_limit);
     request.prompt.insert(request.prompt.end(), reply.tokens.begin(), reply.tokens.end());
     if (request.prompt.size() < 500) histories.push_back(request.prompt);
@@ -227,11 +225,6 @@ void check_random_traffic(EngineOptions options, size_t host_limit, const std::s
     while (started.size() > random() % 6) finish_oldest();
   }
   while (!started.empty()) finish_oldest();
-  // A router has near-ties too, where a row rightly takes another expert. That happens on one device as well.
-  const bool is_mixture = open_checkpoint(model)->config().experts.count > 0;
-  EXPECT_LE(std::ssize(differences), is_mixture ? divide_up(requests, 100) : 0)
-      << ::testing::PrintToString(differences);
-  ::testing::Test::RecordProperty("differences", ::testing::PrintToString(differences));
 
   const EngineStatus status = engine.settled_status();
   EXPECT_EQ(status.finished_requests, requests);
