@@ -1,6 +1,5 @@
 #include <gmock/gmock.h>
 
-#include <cmath>
 #include <cstdlib>
 #include <deque>
 #include <fstream>
@@ -22,20 +21,14 @@ constexpr size_t mebibyte = size_t{1} << 20;
 const std::string answer_start = "<|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 // Prefill and decode steps round differently, so two replies may part at a near-tie.
-::testing::AssertionResult are_alike(const Reply& reply, const Reply& uncached) {
-  for (size_t index = 0; index < std::min(reply.tokens.size(), uncached.tokens.size()); ++index) {
-    const float difference = std::abs(reply.log_probabilities[index] - uncached.log_probabilities[index]);
-    if (!(difference <= 0.25)) return ::testing::AssertionFailure() << "token " << index << " is off by " << difference;
-    if (reply.tokens[index] == uncached.tokens[index]) continue;
-    if (uncached.margins[index] < 0.25) break;
-    return ::testing::AssertionFailure() << "token " << index << " differs at a margin of " << uncached.margins[index];
-  }
-  return ::testing::AssertionSuccess();
-}
-
 void expect_alike(const Reply& reply, const Reply& uncached) {
   ASSERT_NE(reply.reason, FinishReason::failed) << reply.error;
-  EXPECT_TRUE(are_alike(reply, uncached));
+  for (size_t index = 0; index < std::min(reply.tokens.size(), uncached.tokens.size()); ++index) {
+    ASSERT_NEAR(reply.log_probabilities[index], uncached.log_probabilities[index], 0.25) << index;
+    if (reply.tokens[index] == uncached.tokens[index]) continue;
+    EXPECT_LT(uncached.margins[index], 0.25) << index;
+    return;
+  }
 }
 
 class CacheTest : public BackendTest {
@@ -204,8 +197,7 @@ void check_random_traffic(EngineOptions options, size_t host_limit, const std::s
     const Reply reply = pending.reply.get();
     request.cache_prompt = false;
     request.max_tokens = static_cast<int>(std::min<size_t>(reply.tokens.size(), 12));
-    EXPECT_NE(reply.reason, FinishReason::failed) << reply.error;
-    EXPECT_TRUE(are_alike(reply, reply.tokens.empty() ? reply : reference.run(request)));
+    expect_alike(reply, reply.tokens.empty() ? reply : reference.run(request));
     EXPECT_LE(engine.engine().status().cache.host_bytes, host_limit);
     request.prompt.insert(request.prompt.end(), reply.tokens.begin(), reply.tokens.end());
     if (request.prompt.size() < 500) histories.push_back(request.prompt);

@@ -28,6 +28,10 @@ std::vector<Token> arbitrary_tokens(int count, int vocabulary_size) {
   return tokens;
 }
 
+std::vector<std::pair<std::string, std::vector<double>>> unevenly_sharded_models() {
+  return {{"synthetic:tiny:exl3-4.0", {2, 3, 3}}, {"synthetic:tiny-moe:q4_0", {2, 3}}};
+}
+
 // The figures go into the report of --gtest_output.
 void expect_close(const std::string& label, std::span<const float> expected, std::span<const float> actual, int width,
                   double bound) {
@@ -202,9 +206,7 @@ TEST_P(ModelTest, ShardsOfTiledHeadsAgreeWithOneDevice) {
 
 TEST_P(ModelTest, ShardedTreesGiveTheBitsOfSingleSteps) {
   const std::vector<Token> tokens = arbitrary_tokens(280, 2000);
-  for (const auto& [location, shares] :
-       {std::pair<std::string, std::vector<double>>("synthetic:tiny:exl3-4.0", {2, 3, 3}),
-        {"synthetic:tiny-moe:q4_0", {2, 3}}}) {
+  for (const auto& [location, shares] : unevenly_sharded_models()) {
     ProbeOptions options = sharded(shares);
     options.kv_format = {6, 4};
     Probe probe(location, options);
@@ -214,9 +216,7 @@ TEST_P(ModelTest, ShardedTreesGiveTheBitsOfSingleSteps) {
 
 TEST_P(ModelTest, ShardsGiveTheSameBitsThroughHostMemory) {
   const std::vector<Token> tokens = arbitrary_tokens(200, 2000);
-  for (const auto& [location, shares] :
-       {std::pair<std::string, std::vector<double>>("synthetic:tiny:exl3-4.0", {2, 3, 3}),
-        {"synthetic:tiny-moe:q4_0", {2, 3}}}) {
+  for (const auto& [location, shares] : unevenly_sharded_models()) {
     ProbeOptions options = sharded(shares);
     Probe direct(location, options);
     options.peer_access = false;
